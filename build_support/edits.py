@@ -1,0 +1,156 @@
+"""Every change made to the upstream sources. An edit that does not match fails the build."""
+
+import io
+import re
+import tokenize
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Edit(NamedTuple):
+    file: str
+    pattern: str
+    replacement: str
+    count: int = 1
+
+
+FCIS = "chainercv/experimental/links/model/fcis"
+
+EDITS = (
+    # pkg_resources has left setuptools, and numpy.distutils NumPy. The checks that used them
+    # only warned about Python 3.5, Apple's old BLAS and CuPy 8.
+    Edit("chainer/_environment_check.py", r"(?s)\A.*", "def check():\n    pass\n"),
+    Edit("chainercv/__init__.py", r"import pkg_resources\n", ""),
+    Edit("chainercv/__init__.py", r"pkg_resources\.get_distribution.*", "'0.13.1'"),
+    *(
+        Edit(f"chainer/testing/{name}.py", pattern, replacement, count)
+        for name, uses in (("helper", 2), ("doctest_helper", 1))
+        for pattern, replacement, count in (
+            (r"import pkg_resources", "from chainer.testing import _requirements", 1),
+            (r"pkg_resources\.WorkingSet\(\)", "_requirements", uses),
+            (r"pkg_resources\.ResolutionError", "ImportError", uses),
+        )
+    ),
+    # distutils left Python in 3.12.
+    Edit("chainercv/utils/download.py", r"from distutils\.util import strtobool\n", ""),
+    Edit(
+        "chainercv/utils/download.py",
+        r"strtobool\((.*)\):",
+        r"\1.lower() in ('y', 'yes', 't', 'true', 'on', '1'):",
+    ),
+    # Names that NumPy 2 removed.
+    Edit(
+        "chainer/functions/array/as_strided.py",
+        r"np\.sctypes\['int'\]",
+        "(np.int8, np.int16, np.int32, np.int64)",
+    ),
+    Edit(
+        "chainer/functions/array/as_strided.py",
+        r"gy\.dtype not in np\.sctypes\['float'\]",
+        "gy.dtype.kind != 'f'",
+    ),
+    Edit("chainer/functions/array/resize_images.py", r"numpy\.float\b", "float", 6),
+    Edit(f"{FCIS}/fcis_train_chain.py", r"np\.int\b", "int"),
+    Edit(f"{FCIS}/utils/proposal_target_creator.py", r"np\.int\b", "int", 2),
+    # NumPy 2 stacks sequences only, not generators.
+    *(
+        Edit(
+            f"chainercv/links/model/fpn/{name}.py",
+            r"(xp\.array\(\(l,\) \* len\(rois\[l\]\)\) for l in range\(n_level\))",
+            r"[\1]",
+        )
+        for name in ("bbox_head", "mask_head")
+    ),
+    # In NumPy 2, copy=False raises where a copy is needed.
+    Edit(
+        "chainermn/communicators/_memory_utility.py",
+        r"xp\.array\(v, copy=False, ",
+        "xp.asarray(v, ",
+    ),
+    # Deprecated spellings, which warn.
+    Edit("chainer/dataset/convert.py", r"array\.shape, shape\)", "array.shape, out=shape)"),
+    # ChainerCV overrides these two methods, so importing it warned.
+    Edit(
+        "chainer/device_resident.py",
+        r"    @utils\.final\(action=DeprecationWarning\)\n(?=    def to_[cg]pu)",
+        "",
+        2,
+    ),
+    Edit("chainer/iterators/multiprocess_iterator.py", r"setDaemon\(True\)", "daemon = True"),
+    *(
+        Edit(f"chainercv/datasets/ade20k/ade20k_{name}_dataset.py", "is 'auto'", "== 'auto'")
+        for name in ("test_image", "semantic_segmentation")
+    ),
+)
+
+NEW_FILES = {
+    "chainer/testing/_requirements.py": """\
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+
+def require(*requirements):
+    for wanted in map(Requirement, requirements):
+        if not wanted.specifier.contains(metadata.version(wanted.name), prereleases=True):
+            raise ImportError(str(wanted))
+""",
+    # Stands in for ChainerCV's only compiled module, whose C source no longer builds.
+    "chainercv/utils/bbox/_nms_gpu_post.py": """\
+import numpy as np
+
+
+def _nms_gpu_post(mask, n_bbox, threads_per_block, col_blocks):
+    overlaps = mask.reshape(n_bbox, col_blocks)
+    suppressed = np.zeros(col_blocks, np.uint64)
+    selection = np.zeros(n_bbox, np.int32)
+    n_selected = 0
+    for index in range(n_bbox):
+        block, bit = divmod(index, threads_per_block)
+        if not int(suppressed[block]) >> bit & 1:
+            selection[n_selected] = index
+            n_selected += 1
+            suppressed |= overlaps[index]
+    return selection, n_selected
+""",
+}
+
+
+def apply_edits(root: Path) -> None:
+    for edit in EDITS:
+        path = root / edit.file
+        text, count = re.subn(edit.pattern, edit.replacement, path.read_text("utf-8"))
+        if count != edit.count:
+            raise SystemExit(
+                f"{edit.file}: {edit.pattern!r} matched {count} times, expected {edit.count}"
+            )
+        path.write_text(text, "utf-8")
+    for name, text in NEW_FILES.items():
+        (root / name).write_text(text, "utf-8")
+    for path in root.rglob("*.py"):
+        source = path.read_text("utf-8")
+        if "\\" in source and _warns(source):
+            source = _double_stray_backslashes(source)
+            if _warns(source):
+                raise SystemExit(f"{path} still warns when compiled")
+            path.write_text(source, "utf-8")
+
+
+def _warns(source: str) -> bool:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compile(source, "<upstream>", "exec")
+    return bool(caught)
+
+
+def _double_stray_backslashes(source: str) -> str:
+    """Spell out invalid escapes, mostly LaTeX in docstrings. Each string keeps its value."""
+
+    def mend(escape: re.Match[str]) -> str:
+        return escape[0] if escape[1] in "\n\\'\"abfnrtv01234567xNuU" else "\\" + escape[0]
+
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type == tokenize.STRING and token.string[0] in "'\"" and "\\" in token.string:
+            source = source.replace(token.string, re.sub(r"(?s)\\(.)", mend, token.string))
+    return source

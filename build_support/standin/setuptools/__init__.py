@@ -1,0 +1,1 @@
+"""Shadows setuptools while pip downloads the upstream sdists."""

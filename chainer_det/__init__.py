@@ -1,0 +1,29 @@
+"""Train object detectors on Chainer from a YAML file.
+
+The entry points load on first use, so importing the package imports neither Chainer nor Numba.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from chainer_det.build import build_trainer
+    from chainer_det.inference.detector import load_detector
+    from chainer_det.schema import load_config
+
+__version__ = "0.1.0"
+__all__ = ["build_trainer", "load_config", "load_detector"]
+
+_HOMES = {
+    "build_trainer": "chainer_det.build",
+    "load_config": "chainer_det.schema",
+    "load_detector": "chainer_det.inference.detector",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name == "data":
+        return importlib.import_module("chainer_det.data")
+    raise AttributeError(f"module 'chainer_det' has no attribute {name!r}")
