@@ -1,0 +1,248 @@
+"""Checks a config tree against signatures, collecting every mistake with its line."""
+
+import collections.abc
+import dataclasses
+import inspect
+import re
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from chainer_det.config import paths
+from chainer_det.config.components import (
+    Component,
+    Entry,
+    Slot,
+    import_target,
+    is_import_name,
+    parameters_of,
+)
+from chainer_det.config.kinds import InSlot, OnDisk, Range
+from chainer_det.config.scalars import TYPE_NAMES, Mismatch, convert, fits_as_it_is
+from chainer_det.config.tree import Items, Place, Section
+from chainer_det.errors import UserError, suggest
+
+_UNIONS = (Union, types.UnionType)
+_LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
+_MAPPINGS = (dict, collections.abc.Mapping)
+_EMPTY = inspect.Parameter.empty
+
+
+def check(value: Any, kind: Any, slots: Mapping[str, Slot], place: Place) -> Any:
+    """A copy of `value` with converted scalars, absolute paths and `Component` nodes."""
+    checker = _Checker(slots)
+    checked = checker.value(value, kind, place)
+    if checker.problems:
+        raise UserError("\n".join(checker.problems))
+    return checked
+
+
+def describe(kind: Any) -> str:
+    """A type in the user's words."""
+    origin, args = get_origin(kind) or kind, get_args(kind)
+    if origin is Annotated:
+        if isinstance(args[1], InSlot):
+            return "{type: ..., ...}"
+        return "a path" if isinstance(args[1], OnDisk) else describe(args[0])
+    if origin in _UNIONS:
+        return " or ".join(dict.fromkeys(map(describe, args)))
+    if origin is Literal:
+        return " or ".join(map(str, args))
+    if origin is tuple and args and args[-1] is not ...:
+        return f"[{', '.join(map(describe, args))}]"
+    if origin in _LISTS:
+        return "a list"
+    if origin in _MAPPINGS or dataclasses.is_dataclass(kind):
+        return "a mapping"
+    return "a path" if kind is Path else TYPE_NAMES.get(kind, "a value")
+
+
+class _Checker:
+    def __init__(self, slots: Mapping[str, Slot]) -> None:
+        self.slots = slots
+        self.problems: list[str] = []
+        self.context: tuple[str, ...] = ()
+
+    def value(self, value: Any, kind: Any, place: Place) -> Any:
+        try:
+            return self._fit(value, kind, place)
+        except Mismatch:
+            shown = "nothing" if value is None else f"{value!r:.80}"
+            self.problems.append(f"{place}: expected {describe(kind)}, got {shown}")
+        except UserError as error:
+            self.problems.append(f"{place}: {error}")
+        return value
+
+    def _fit(self, value: Any, kind: Any, place: Place) -> Any:
+        origin, args = get_origin(kind) or kind, get_args(kind)
+        if isinstance(value, str) and re.fullmatch(r"\$\w+", value):
+            if value[1:] not in self.context:
+                known = (f"${name}" for name in self.context)
+                raise UserError(f"{value} is not available here{suggest(value, known)}")
+            return value
+        if origin is Annotated:
+            return self._annotated(value, args[0], args[1], place)
+        if origin in _UNIONS:
+            return self._union(value, args, place)
+        if origin is Literal:
+            if isinstance(value, str) and value not in args:
+                raise UserError(f"{value} is not allowed{suggest(value, map(str, args))}")
+            if value not in args:
+                raise Mismatch
+            return value
+        if origin in _LISTS:
+            return self._list(value, origin, args, place)
+        if origin in _MAPPINGS:
+            return self._mapping(value, args[1] if args else Any, place)
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not _names_type(value):
+            if not isinstance(value, dict):
+                raise Mismatch
+            return self._keys(value, Section(), _kinds_of(Entry(kind)), place, "key")
+        if kind is Path:
+            return self._path(value, True, place)
+        if isinstance(kind, type) and kind in TYPE_NAMES:
+            return convert(value, kind, place.origin.text)
+        if _names_type(value):
+            return self._component(value, Slot({}, self.context), place)
+        if isinstance(value, dict):
+            return self._mapping(value, Any, place)
+        return self._list(value, list, (), place) if isinstance(value, list) else value
+
+    def _annotated(self, value: Any, kind: Any, note: object, place: Place) -> Any:
+        if isinstance(note, InSlot):
+            return self._component(value, self.slots[note.slot], place)
+        if isinstance(note, OnDisk):
+            return self._path(value, note.required, place)
+        value = self._fit(value, kind, place)
+        if isinstance(note, Range) and not note.holds(value):
+            raise UserError(f"must be {note.wording}, got {value}")
+        return value
+
+    def _union(self, value: Any, members: tuple[Any, ...], place: Place) -> Any:
+        if Path in members:
+            members = tuple(member for member in members if member is not str)
+        for member in sorted(members, key=lambda member: not fits_as_it_is(value, member)):
+            try:
+                return self._fit(value, member, place)
+            except Mismatch:
+                continue
+        raise Mismatch
+
+    def _list(self, value: Any, origin: Any, args: tuple[Any, ...], place: Place) -> Items:
+        fixed = origin is tuple and bool(args) and args[-1] is not ...
+        if not isinstance(value, list | tuple) or (fixed and len(value) != len(args)):
+            raise Mismatch
+        items = Items()
+        for index, item in enumerate(value):
+            child = place.child(value, index)
+            kind = args[index if fixed else 0] if args else Any
+            items.add(self.value(item, kind, child), child.origin)
+        return items
+
+    def _mapping(self, value: Any, kind: Any, place: Place) -> Section:
+        if not isinstance(value, dict):
+            raise Mismatch
+        # Among named components or rules, null removes an inherited one.
+        removable = dataclasses.is_dataclass(kind) or any(
+            isinstance(note, InSlot) for note in get_args(kind)
+        )
+        section = Section()
+        for key, item in value.items():
+            if item is not None or not removable:
+                child = place.child(value, key)
+                section.put(key, self.value(item, kind, child), child.origin)
+        return section
+
+    def _path(self, value: Any, required: bool, place: Place) -> str:
+        text = str(value) if isinstance(value, Path) else convert(value, str, place.origin.text)
+        text = paths.expand(text)
+        path = paths.locate(text, place.origin.folder)
+        if path is None and required:
+            tried = " or ".join(map(str, paths.candidates(text, place.origin.folder)))
+            raise UserError(f"no such file or folder: {tried}")
+        # A folder called `imagenet` must not turn that name into a path.
+        is_name = not required and path is not None and path.is_dir() and "/" not in text
+        return text if path is None or is_name else str(path)
+
+    def _component(self, value: Any, slot: Slot, place: Place) -> Any:
+        if not isinstance(value, dict):
+            raise Mismatch
+        name, name_place = value.get("type"), place.child(value, "type")
+        if not isinstance(name, str):
+            misspelt = next((key for key in value if str(key).lower() in ("type", "name")), "")
+            hint = f" (not `{misspelt}`)" if misspelt not in ("", "type") else ""
+            raise UserError(f"needs a `type`{hint}{suggest('', slot.entries)}")
+        node = Component()
+        node.slot, node.place, node.built_in = slot, place, not is_import_name(name)
+        try:
+            if not node.built_in:
+                name, target = import_target(name, name_place.origin.folder)
+            elif name not in slot.entries:
+                raise UserError(f"unknown type {name}{suggest(name, slot.entries)}")
+        except UserError as error:
+            self.problems.append(f"{name_place}: {error}")
+            return value
+        node.entry = slot.entries[name] if node.built_in else Entry(target)
+        node.put("type", name, name_place.origin)
+
+        kinds = _kinds_of(node.entry, slot.context if node.built_in else None)
+        for key, kind in slot.builder_keys.items():
+            kinds[key] = (kind, key in kinds and kinds[key][1])
+        if "ranks" in slot.builder_keys and not node.built_in and "ranks" not in value:
+            self.problems.append(
+                f"{place}: say where your extension runs: `ranks: all` or `ranks: main` (rank 0)"
+            )
+        for alias, argument in node.entry.aliases.items():
+            if alias in value and argument in value:
+                self.problems.append(f"{place}: {alias} and {argument} are one setting; give one")
+        outer, self.context = self.context, slot.context
+        self._keys(value, node, kinds, place, "argument")
+        self.context = outer
+        return node
+
+    def _keys(
+        self, value: Any, into: Section, kinds: dict[str, tuple[Any, bool]], place: Place, noun: str
+    ) -> Section:
+        open_ended = kinds.pop("**", None)
+        suggested = ""
+        for key, item in value.items():
+            child = place.child(value, key)
+            if key in into:
+                continue
+            if key in kinds or open_ended:
+                kind = kinds[key][0] if key in kinds else Any
+                into.put(key, self.value(item, kind, child), child.origin)
+            else:
+                hint = suggest(key, kinds)
+                suggested += hint
+                self.problems.append(f"{child}: unknown {noun}{hint}")
+        for key, (_, required) in kinds.items():
+            if required and key not in value and f"did you mean {key}?" not in suggested:
+                hint = f"; write `{key}: ${key}`" if key in self.context else ""
+                self.problems.append(f"{place}: the {noun} `{key}` is missing{hint}")
+        return into
+
+
+def _names_type(value: Any) -> bool:
+    return isinstance(value, dict) and is_import_name(value.get("type"))
+
+
+def _kinds_of(entry: Entry, wired: tuple[str, ...] | None = None) -> dict[str, tuple[Any, bool]]:
+    """Each argument's type, and whether it is required. `wired` is None for the user's code."""
+    kinds: dict[str, tuple[Any, bool]] = {}
+    for name, parameter in parameters_of(entry.target).items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            kinds["**"] = (Any, False)
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            kind, default = entry.kinds.get(name, parameter.annotation), parameter.default
+            if kind is _EMPTY and isinstance(default, bool):
+                kind = bool
+            elif kind is _EMPTY and wired is not None and isinstance(default, int | float):
+                kind = float
+            if default is None and kind is not _EMPTY and not isinstance(kind, str):
+                kind = Union[kind, None]  # noqa: UP007
+            kinds[name] = (kind, default is _EMPTY and name not in (wired or ()))
+    for alias, name in entry.aliases.items():
+        kinds[alias] = kinds[name]
+    return kinds

@@ -1,0 +1,124 @@
+"""Finding config files, and combining them through `extends` and overrides."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from chainer_det.config.paths import expand, locate
+from chainer_det.config.tree import Items, Origin, Section
+from chainer_det.config.yaml_text import parse, parse_file
+from chainer_det.errors import UserError, listing, suggest
+
+MAX_FILES = 100
+# Half of one dataset and half of another is never what was meant.
+_ALWAYS_REPLACED = {("data", "train"), ("data", "valid"), ("data", "test")}
+
+logger = logging.getLogger(__name__)
+
+
+def bundled_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel has them inside the package, a checkout beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    files = sorted(folder.rglob("*.yaml"))
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
+
+
+def find_config(name: str | Path, beside: Path | None = None) -> Path:
+    """The file at the path `name`, or else the bundled config of that name."""
+    text = expand(str(name))
+    path = locate(text, beside)
+    if path and not path.is_dir():
+        return Path(text) if path == Path(text).absolute() else path
+    bundled = bundled_configs()
+    key = text.removeprefix("configs/").removesuffix(".yaml") if "configs/" in text else text
+    if key in bundled:
+        return bundled[key]
+    if path:
+        raise UserError(f"{name} is a folder, not a config file")
+    raise UserError(f"{name}: no such file or bundled config{suggest(name, bundled)}")
+
+
+def load_tree(path: Path, overrides: Iterable[str] = ()) -> Section:
+    tree = _load(path, (), [])
+    # A new type clears its node, so it goes before the overrides that fill the node.
+    for override in sorted(overrides, key=lambda text: not text.split("=")[0].endswith(".type")):
+        _apply_override(tree, override)
+    return tree
+
+
+def merge(base: Any, update: Any, keys: tuple[str, ...] = ()) -> Any:
+    """Mappings merge, unless their types differ; everything else is replaced."""
+    if not (isinstance(base, Section) and isinstance(update, Section)) or keys in _ALWAYS_REPLACED:
+        return update
+    if "type" in base and update.get("type", base["type"]) != base["type"]:
+        return update
+    merged = Section()
+    for key in {**base, **update}:
+        if key in update:
+            merged.put(key, merge(base.get(key), update[key], (*keys, key)), update.origins[key])
+        else:
+            merged.put(key, base[key], base.origins[key])
+    return merged
+
+
+def _load(path: Path, children: tuple[Path, ...], seen: list[Path]) -> Section:
+    seen.append(path)
+    if len(seen) > MAX_FILES:
+        raise UserError(f"{seen[0]}: extends more than {MAX_FILES} files")
+    tree = parse_file(path)
+    if not isinstance(tree, Section):
+        found = "nothing" if tree is None else "a list" if isinstance(tree, list) else "plain text"
+        raise UserError(f"{path}:1: a config holds lines of `key: value`, but this holds {found}")
+    parents = tree.pop("extends", None) or []
+    lineage = (*children, path.resolve())
+    base = Section()
+    for name in parents if isinstance(parents, list) else [parents]:
+        where = tree.origins["extends"]
+        if not isinstance(name, str):
+            raise UserError(f"{where}: extends: expected a config's name or path, got {name!r}")
+        try:
+            parent = find_config(name, where.folder)
+        except UserError as error:
+            raise UserError(f"{where}: extends: {error}") from None
+        if parent.resolve() in lineage:
+            cycle = " -> ".join(file.name for file in (*lineage, parent))
+            raise UserError(f"{where}: extends: the files form a cycle: {cycle}")
+        base = merge(base, _load(parent, lineage, seen))
+    return merge(base, tree)
+
+
+def _apply_override(tree: Section, override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    keys = dotted.strip().split(".")
+    origin = Origin(f"override {override}")
+    if not equals or not all(keys):
+        raise UserError(f"{origin}: expected key.path=value, such as optimizer.lr=1e-3")
+    value = parse(text, origin)
+    if not isinstance(value, dict | list) and text.strip()[:1] not in "'\"":
+        origin = replace(origin, text=text.strip())
+
+    node: Any = tree
+    for depth, name in enumerate(keys):
+        above = ".".join(keys[:depth])
+        if isinstance(node, Items):
+            if not name.isdecimal() or int(name) >= len(node):
+                raise UserError(f"{origin}: {above} is a list of {len(node)}, numbered from 0")
+            key: Any = int(name)
+            old = node[key]
+        elif isinstance(node, Section):
+            key, old = name, node.get(name)
+        else:
+            raise UserError(f"{origin}: {above} is a single value and has no keys")
+
+        if depth == len(keys) - 1:
+            if key == "type" and old not in (None, value):
+                if dropped := [other for other in node if other != "type"]:
+                    logger.info(f"{origin}: the new type drops {above}'s {listing(dropped)}")
+                node.clear()
+            node[key], node.origins[key] = merge(old, value, tuple(keys)), origin
+        elif old is None:
+            node[key], node.origins[key] = Section(), replace(origin, text=None)
+        node = node[key]

@@ -1,0 +1,28 @@
+"""The errors that reach the user as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or the arguments. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a cause that the message explains. Exit status 1."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of an error message: the nearest choice, or else the choices."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).casefold(), by_folded, n=1)
+    if nearest:
+        return f"; did you mean {by_folded[nearest[0]]}?"
+    return f"; choose from {listing(by_folded.values(), 30)}" if by_folded else ""
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """`a, b, c and 4 more`."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

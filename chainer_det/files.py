@@ -1,0 +1,102 @@
+"""Reading users' files within limits, and writing ours so that a crash loses nothing."""
+
+import codecs
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from chainer_det.errors import RunError, UserError
+
+MEGABYTE = 1 << 20
+PARTIAL_SUFFIX = ".partial"
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_bytes(path: Path, limit_mb: int) -> bytes:
+    limit = limit_mb * MEGABYTE
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            # A pipe or a device has no size to check beforehand.
+            content = file.read(size or limit + 1) if size <= limit else b""
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}") from error
+    if max(size, len(content)) > limit:
+        raise UserError(f"{path}: larger than the limit of {limit_mb} MB for such a file")
+    return content
+
+
+def marked_encoding(content: bytes) -> str | None:
+    """The encoding that a byte-order mark announces."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
+
+
+def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
+    """Text with `\\n` line ends. A byte-order mark wins over `encoding`; the default is UTF-8."""
+    encoding = marked_encoding(content) or encoding or "utf-8"
+    try:
+        text = content.decode(encoding)
+    except LookupError as error:
+        raise UserError(f"{path}: unknown encoding {encoding!r}") from error
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{path}:{line}: not in the {encoding} encoding; save the file as UTF-8"
+        ) from error
+    # A NUL at the very end is padding; elsewhere it means UTF-16 without a mark, or no text.
+    text = text.rstrip("\0\x1a")
+    if "\0" in text:
+        raise UserError(f"{path}: not text, or UTF-16 without a byte-order mark; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit_mb: int, encoding: str | None = None) -> str:
+    return decode(read_bytes(path, limit_mb), path, encoding)
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """Replace `path` in one step, or not at all. `sync` makes that hold over a power cut too."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+        if sync:
+            _sync_folder(path.parent)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = f"the disk is full ({error.strerror})" if full else error.strerror
+        raise RunError(f"cannot write {path}: {cause}. Earlier files are intact.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str, sync: bool = True) -> None:
+    with atomic_write(path, sync) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The machine: ranks, devices, threads, signals and random streams."""

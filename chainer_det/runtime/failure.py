@@ -1,0 +1,65 @@
+"""Ends the whole job, with one message, when any rank fails."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from types import TracebackType
+from typing import Any
+
+from chainer_det.errors import UserError
+from chainer_det.runtime.world import launched_as, start_mpi
+
+# How long a failed rank waits to learn whether the others have failed too.
+GRACE_SECONDS = 2.0
+
+_channel: Any = None
+
+
+def guard_job() -> None:
+    """From here on, an uncaught exception on one rank ends all ranks. Every rank calls this."""
+    global _channel
+    if _channel is None and launched_as()[1] > 1:
+        # A channel of its own, because the others may be inside any collective call.
+        _channel = start_mpi().COMM_WORLD.Dup()
+        sys.excepthook = _end_job_on_exception
+
+
+def end_job(message: str, status: int) -> int:
+    """Print `message` once for the job. Returns `status`, unless it has to abort other ranks."""
+    if _channel is None:
+        if launched_as()[0] == 0:
+            _say(message)
+        else:
+            time.sleep(GRACE_SECONDS)  # Or the launcher may end rank 0 before it has spoken.
+        return status
+    everyone_failed = _channel.Ibarrier()
+    # Staggered, so that of several failed ranks the lowest speaks and ends the rest.
+    deadline = time.monotonic() + GRACE_SECONDS * (1 + min(_channel.rank, 8) / 4)
+    while not everyone_failed.Test():
+        if time.monotonic() > deadline:
+            _say(f"rank {_channel.rank} of {_channel.size} failed, which ends the job:\n{message}")
+            time.sleep(0.2)  # The launcher drops output that it has not yet passed on.
+            _channel.Abort(status)
+        time.sleep(0.01)
+    messages = _channel.allgather(message)
+    if _channel.rank == 0:
+        distinct = dict.fromkeys(messages)
+        for text in distinct:
+            _say(text if len(distinct) == 1 else f"rank {messages.index(text)}: {text}")
+    _channel.Barrier()
+    return status
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    print(message, file=sys.stderr, flush=True)
+
+
+def _end_job_on_exception(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    text = "".join(traceback.format_exception(kind, error, trace))
+    os._exit(end_job(text, 2 if isinstance(error, UserError) else 1))

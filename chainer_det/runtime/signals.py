@@ -1,0 +1,40 @@
+"""Turns a request to stop into a flag that training reads between iterations."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+        self._received_at = 0.0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield  # Python delivers signals to the main thread only.
+            return
+        previous = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            # After a request, a straggling copy of it must not cut the orderly exit short.
+            if not self.signal:
+                for number, handler in previous.items():
+                    signal.signal(number, handler or signal.SIG_DFL)
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if not self.signal:
+            self.signal, self._received_at = number, time.monotonic()
+            if number == signal.SIGINT:
+                os.write(2, b"\nStopping after this iteration; Ctrl-C again stops at once.\n")
+        # One key press can arrive twice: from the terminal and through the launcher.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.5:
+            raise KeyboardInterrupt

@@ -1,0 +1,129 @@
+"""The ranks of a job. One process is a world of size one, and needs no MPI."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from chainer_det.errors import RunError, UserError
+
+T = TypeVar("T")
+Communicator = Any  # ChainerMN's, or `Alone`.
+
+# (size, rank) as Open MPI, MPICH and its relatives, and Slurm's srun announce them.
+_LAUNCHER_VARIABLES = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "PMI_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+)
+
+_communicators: dict[str, Communicator] = {}
+
+
+class Alone:
+    """Answers as a ChainerMN communicator of one rank would."""
+
+    rank = intra_rank = inter_rank = 0
+    size = intra_size = inter_size = 1
+
+    def bcast_obj(self, obj: T, root: int = 0) -> T:
+        return obj
+
+    def gather_obj(self, obj: T, root: int = 0) -> list[T]:
+        return [obj]
+
+    def allreduce_obj(self, obj: T) -> T:
+        return obj
+
+    def allreduce(self, x: T) -> T:
+        return x
+
+    def bcast_data(self, model: object) -> None:
+        """The only rank has the weights already."""
+
+    def multi_node_mean_grad(self, model: object, zero_fill: bool = False) -> None:
+        """The mean of one gradient is that gradient."""
+
+
+def launched_as() -> tuple[int, int]:
+    """This process's rank and the job's size, according to the launcher."""
+    for size, rank in _LAUNCHER_VARIABLES:
+        if size in os.environ:
+            return int(os.environ.get(rank, 0)), int(os.environ[size])
+    return 0, 1
+
+
+def start_mpi() -> Any:
+    """mpi4py's MPI module, once it is sure to see the ranks that the launcher started."""
+    _, size = launched_as()
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UserError(
+            f"Several ranks, or a named communicator, need mpi4py and an MPI library: {error}\n"
+            "Install chainer_det with its `mpi` extra, or mpi4py alone to use your site's MPI."
+        ) from error
+    if size > 1 and MPI.COMM_WORLD.size == 1:
+        raise UserError(
+            f"The launcher started {size} processes, but each believes it is alone: this mpiexec "
+            f"does not match mpi4py's library ({mpi_library()}).\n"
+            "Use the mpiexec of that library (the `mpi` extra puts one beside python), or "
+            "uninstall the `mpich` package so that mpi4py loads the launcher's MPI."
+        )
+    return MPI
+
+
+def mpi_library() -> str | None:
+    """The name and version of the MPI library, without starting it."""
+    try:
+        import mpi4py
+
+        initialize, mpi4py.rc.initialize = mpi4py.rc.initialize, False
+        try:
+            from mpi4py import MPI
+        finally:
+            mpi4py.rc.initialize = initialize
+    except (ImportError, RuntimeError):
+        return None
+    return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+
+
+def create_communicator(name: str = "auto", on_gpu: bool = False) -> Communicator:
+    if name == "auto" and launched_as()[1] == 1:
+        return Alone()
+    if name == "auto":
+        name = "pure_nccl" if on_gpu else "naive"
+    if not on_gpu and name != "naive":
+        raise UserError(f"the communicator {name} needs GPUs; on CPUs use auto or naive")
+    if name not in _communicators:
+        world = start_mpi().COMM_WORLD
+        import chainermn
+
+        _communicators[name] = chainermn.create_communicator(name, mpi_comm=world)
+    return _communicators[name]
+
+
+def all_gather(comm: Communicator, value: T) -> list[T]:
+    """Every rank's `value`, in rank order, on every rank."""
+    return [value] if comm.size == 1 else comm.mpi_comm.allgather(value)
+
+
+def on_main(comm: Communicator, work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone. Every rank gets its result, or raises its error."""
+    result: Any = None
+    failure = None
+    if comm.rank == 0:
+        try:
+            result = work()
+        except (UserError, RunError) as error:
+            failure = error
+    result, shared_failure = comm.bcast_obj((result, failure))
+    if shared_failure:
+        raise failure or shared_failure
+    return result
+
+
+def multi_node_batch_norm() -> type:
+    """ChainerMN's link, which computes batch statistics over all ranks."""
+    from chainermn.links import MultiNodeBatchNormalization
+
+    return MultiNodeBatchNormalization
