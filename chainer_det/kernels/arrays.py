@@ -1,0 +1,69 @@
+"""Memory layout, allocation and matrix products, as all kernels need them."""
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+
+from chainer_det.runtime.threads import parallel_for
+
+# Below this many elements, waking a thread costs more than it saves.
+MIN_ELEMENTS_PER_THREAD = 1 << 17
+_CACHE_LINE = 16  # In float32 values.
+
+
+def is_cpu_float32(*arrays: Any) -> bool:
+    return all(a is None or (type(a) is np.ndarray and a.dtype == np.float32) for a in arrays)
+
+
+def dense(array: np.ndarray) -> np.ndarray:
+    """Contiguous and writable, so that each kernel is compiled for one signature only."""
+    return array if array.flags.carray else np.array(array, order="C")
+
+
+def to_nhwc(x: np.ndarray) -> np.ndarray:
+    """Free when `x` came from a kernel."""
+    return dense(x.transpose(0, 2, 3, 1))
+
+
+def to_nchw(x: np.ndarray) -> np.ndarray:
+    return x.transpose(0, 3, 1, 2)
+
+
+def empty(*shape: int) -> np.ndarray:
+    """A float32 array that starts on a cache line."""
+    size = 1
+    for length in shape:
+        size *= length
+    block = np.empty(size + _CACHE_LINE, np.float32)
+    start = -block.ctypes.data // 4 % _CACHE_LINE
+    return block[start : start + size].reshape(shape)
+
+
+def min_rows(row_length: int) -> int:
+    """The fewest rows that are worth a thread."""
+    return max(1, MIN_ELEMENTS_PER_THREAD // max(row_length, 1))
+
+
+def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """`a @ b` over the thread pool, split along the longer side. Call it under `serial_blas`."""
+    (m, k), n = a.shape, b.shape[1]
+    c = empty(m, n) if out is None else out
+    least = max(16, 32 * min_rows(k * min(m, n)))
+    if m >= n:
+        parallel_for(m, lambda i, j: np.matmul(a[i:j], b, out=c[i:j]), least)
+    else:
+        parallel_for(n, lambda i, j: np.matmul(a, b[:, i:j], out=c[:, i:j]), least)
+    return c
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Faulting fresh pages in costs a good part of every step."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(mmap_max, 0)
+        mallopt(arena_max, 1)
+        mallopt(trim_threshold, -1)

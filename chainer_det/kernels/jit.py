@@ -1,0 +1,68 @@
+"""How kernels are compiled: once per machine, and without holding the GIL."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.extending import intrinsic
+
+inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, error_model="numpy")
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use. It may call `inline` helpers, but no other kernel."""
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    if numba.config.DISABLE_JIT or not _enable_caching(compiled):
+        return compiled
+    compile_or_load = compiled.compile
+    lock = Path(compiled._cache.cache_path, f"{function.__module__}.{function.__name__}.lock")
+
+    def compile_in_turn(signature: Any) -> Any:
+        # Of ranks that start together, one compiles and the others load its result.
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(stack.enter_context(open(lock, "a")), fcntl.LOCK_EX)
+            return compile_or_load(signature)
+
+    compiled.compile = compile_in_turn
+    return compiled
+
+
+def _enable_caching(compiled: Any) -> bool:
+    """Numba tries the package's folder, then the user's cache. We add a temporary folder."""
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+        return True
+    folder = Path(tempfile.gettempdir(), f"chainer_det-kernels-{os.getuid()}")
+    setting = numba.config.CACHE_DIR
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            return False  # The cache holds code, so another user's folder will not do.
+        numba.config.CACHE_DIR = str(folder)
+        compiled.enable_caching()
+    except (OSError, RuntimeError):
+        return False
+    finally:
+        numba.config.CACHE_DIR = setting
+    return True
+
+
+@intrinsic
+def pointer(typing_context: Any, array: Any) -> Any:
+    """The elements of a contiguous array argument, for indexing without Numba's wrap-around.
+
+    The caller must own the array: Numba frees a local one after its last mention.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, arguments[0]).data
+
+    if array.layout != "C":
+        return None
+    return numba.types.CPointer(array.dtype)(array), generate

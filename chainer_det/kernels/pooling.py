@@ -1,0 +1,83 @@
+"""Max pooling of NHWC arrays. `winners` holds each maximum's position within its window."""
+
+import numpy as np
+
+from chainer_det.kernels.arrays import empty, min_rows
+from chainer_det.kernels.convolution import Pair, Window
+from chainer_det.kernels.jit import kernel, pointer
+from chainer_det.runtime.threads import parallel_for
+
+Array = np.ndarray
+
+MAX_WINDOW = 256  # Positions are stored in a byte.
+
+
+def max_pool(x: Array, window: Window, out_size: Pair) -> tuple[Array, Array]:
+    y = empty(len(x), *out_size, x.shape[3])
+    winners = np.empty(y.shape, np.uint8)
+    parallel_for(
+        len(x) * out_size[0],
+        lambda i, j: _max_pool(x, window.numbers(), i, j, y, winners),
+        min_rows(x[0, 0].size),
+    )
+    return y, winners
+
+
+def max_pool_gradient(gy: Array, winners: Array, window: Window, in_size: Pair) -> Array:
+    gx = empty(len(gy), *in_size, gy.shape[3])
+    parallel_for(
+        len(gx) * in_size[0],
+        lambda i, j: _max_pool_gradient(gy, winners, window.numbers(), i, j, gx),
+        min_rows(gx[0, 0].size),
+    )
+    return gx
+
+
+@kernel
+def _max_pool(
+    x: Array, window: tuple[int, ...], start: int, stop: int, y: Array, winners: Array
+) -> None:
+    _, height, width, depth = x.shape
+    _, out_height, out_width, _ = y.shape
+    source, best, position = pointer(x), pointer(y), pointer(winners)
+    for line in range(start, stop):
+        image, top = line // out_height, line % out_height * window[2] - window[4]
+        for out_column in range(out_width):
+            left, at = out_column * window[3] - window[5], (line * out_width + out_column) * depth
+            for c in range(depth):
+                best[at + c] = -np.inf
+                position[at + c] = 0
+            for row in range(max(top, 0), min(top + window[0], height)):
+                for column in range(max(left, 0), min(left + window[1], width)):
+                    pixel = ((image * height + row) * width + column) * depth
+                    here = np.uint8((row - top) * window[1] + column - left)
+                    for c in range(depth):
+                        value, so_far, holder = source[pixel + c], best[at + c], position[at + c]
+                        # Written so that the compiler keeps whole stores, not slow masked ones.
+                        best[at + c] = np.maximum(value, so_far)
+                        position[at + c] = max(holder, np.uint8(here * (value > so_far)))
+
+
+@kernel
+def _max_pool_gradient(
+    gy: Array, winners: Array, window: tuple[int, ...], start: int, stop: int, gx: Array
+) -> None:
+    _, height, width, depth = gx.shape
+    _, out_height, out_width, _ = gy.shape
+    source, position, target = pointer(gy), pointer(winners), pointer(gx)
+    for line in range(start, stop):
+        image, row = line // height, line % height
+        for index in range(line * width * depth, (line + 1) * width * depth):
+            target[index] = 0
+        for i in range(window[0]):
+            out_row, between = divmod(row + window[4] - i, window[2])
+            if between or not 0 <= out_row < out_height:
+                continue
+            for out_column in range(out_width):
+                left = out_column * window[3] - window[5]
+                at = ((image * out_height + out_row) * out_width + out_column) * depth
+                for column in range(max(left, 0), min(left + window[1], width)):
+                    pixel = (line * width + column) * depth
+                    here = np.uint8(i * window[1] + column - left)
+                    for c in range(depth):
+                        target[pixel + c] += source[at + c] * np.float32(position[at + c] == here)
