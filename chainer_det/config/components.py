@@ -61,7 +61,17 @@ def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         hints = typing.get_type_hints(function, include_extras=True)
     except Exception:  # A user's annotation may name something that is not imported.
         hints = {}
-    return {n: p.replace(annotation=hints.get(n, p.annotation)) for n, p in parameters.items()}
+    for name, parameter in list(parameters.items()):
+        hint = hints.get(name, parameter.annotation)
+        parameters[name] = parameter.replace(annotation=hint)
+        if parameter.kind is parameter.VAR_KEYWORD and typing.get_origin(hint) is typing.Unpack:
+            del parameters[name]
+            options = typing.get_type_hints(typing.get_args(hint)[0], include_extras=True)
+            for key, kind in options.items():
+                parameters[key] = inspect.Parameter(
+                    key, parameter.KEYWORD_ONLY, default=..., annotation=kind
+                )
+    return parameters
 
 
 def is_import_name(name: object) -> bool:

@@ -1,0 +1,23 @@
+"""Datasets. Each yields `(img, bbox, label)` as ChainerCV's do, and has `label_names`."""
+
+from chainer_det.data.dataset import Record
+from chainer_det.data.formats.coco import COCO
+from chainer_det.data.formats.deepfashion import DeepFashion
+from chainer_det.data.formats.epic_kitchens import EpicKitchens
+from chainer_det.data.formats.table import CSV
+from chainer_det.data.formats.voc import VOC
+from chainer_det.data.formats.yolo import YOLO
+from chainer_det.data.images import read_image
+from chainer_det.data.shapes import Shapes
+
+__all__ = [
+    "COCO",
+    "CSV",
+    "VOC",
+    "YOLO",
+    "DeepFashion",
+    "EpicKitchens",
+    "Record",
+    "Shapes",
+    "read_image",
+]

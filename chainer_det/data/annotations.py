@@ -1,0 +1,123 @@
+"""The one record type that all readers produce: a dataset's annotations as a few flat arrays.
+
+Arrays are small beside Python objects, and forked workers share them instead of copying them.
+"""
+
+import os
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from chainer_det.data.findings import N_EXAMPLES, Findings
+
+Array = np.ndarray
+
+_BOX_COLUMNS = ("image", "bbox", "label", "difficult", "crowd", "area", "line")
+
+
+@dataclass
+class Annotations:
+    # One entry an image.
+    files: Array  # Paths, as bytes.
+    ids: list[int | str]
+    sizes: Array  # (N, 2) height and width; 0 where the file does not say.
+    sources: list[str]  # The annotation file that describes the image.
+    # One entry a box.
+    image: Array
+    bbox: Array  # (M, 4) y_min, x_min, y_max, x_max, as written.
+    label: Array
+    difficult: Array
+    crowd: Array
+    area: Array  # NaN where the file does not say.
+    line: Array  # Where in its source the box stands.
+
+    label_names: list[str]
+    category_ids: list[int | str] | None = None
+    findings: Findings = field(default_factory=Findings)
+    line_format: str = "{source}:{line}"
+    first_pixel: int = 0  # The coordinate of the top left pixel.
+    normalized: bool = False  # Whether coordinates are shares of the image's size.
+    sizes_guessed: bool = False  # Whether boxes were taken for x, y, width, height by default.
+
+    def file(self, image: int) -> str:
+        return os.fsdecode(self.files[image])
+
+    def where(self, box: int) -> str:
+        return self.line_format.format(source=self.sources[self.image[box]], line=self.line[box])
+
+    def note(self, kind: str, boxes: Array) -> None:
+        """Count the boxes of this mask as a finding."""
+        numbers = np.flatnonzero(boxes)
+        self.findings.add(kind, map(self.where, numbers[:N_EXAMPLES]), len(numbers))
+
+    def only_boxes(self, keep: Array) -> "Annotations":
+        return replace(self, **{name: getattr(self, name)[keep] for name in _BOX_COLUMNS})
+
+    def only_images(self, keep: Array) -> "Annotations":
+        kept = self.only_boxes(keep[self.image])
+        return replace(
+            kept,
+            files=self.files[keep],
+            ids=[id for id, wanted in zip(self.ids, keep) if wanted],
+            sizes=self.sizes[keep],
+            sources=[source for source, wanted in zip(self.sources, keep) if wanted],
+            image=(np.cumsum(keep, dtype=np.int32) - 1)[kept.image],
+        )
+
+
+class AnnotationList:
+    """Gathers annotations an image and a box at a time."""
+
+    def __init__(self, label_names: Sequence[str] | None = None) -> None:
+        """Without `label_names`, the classes are the names met, in alphabetical order."""
+        self.findings = Findings()
+        self._declared = label_names
+        self._labels: dict[str, int] = {}
+        self._images: list[tuple[bytes, int | str, tuple[int, int], str]] = []
+        self._corners = array("d")
+        self._boxes = array("i")
+
+    def add_image(
+        self, file: Path | str, id: int | str, source: Path | str, size: tuple[int, int] = (0, 0)
+    ) -> int:
+        self._images.append((os.fsencode(file), id, size, str(source)))
+        return len(self._images) - 1
+
+    def add_box(
+        self,
+        image: int,
+        xyxy: Sequence[float],
+        label: str | int,
+        line: int,
+        difficult: bool = False,
+        crowd: bool = False,
+    ) -> None:
+        """`label` is a name, or a position in the declared names."""
+        if isinstance(label, str):
+            label = self._labels.setdefault(label, len(self._labels))
+        self._corners.extend((xyxy[1], xyxy[0], xyxy[3], xyxy[2]))
+        self._boxes.extend((image, label, line, difficult, crowd))
+
+    def finish(self) -> Annotations:
+        image, label, line, difficult, crowd = np.array(self._boxes, np.int32).reshape(-1, 5).T
+        names = list(self._declared or sorted(self._labels))
+        if self._labels:
+            label = np.array([names.index(name) for name in self._labels], np.int32)[label]
+        return Annotations(
+            files=np.array([entry[0] for entry in self._images], bytes),
+            ids=[entry[1] for entry in self._images],
+            sizes=np.array([entry[2] for entry in self._images], np.int32).reshape(-1, 2),
+            sources=[entry[3] for entry in self._images],
+            image=image,
+            bbox=np.array(self._corners).reshape(-1, 4),
+            label=label,
+            difficult=difficult.astype(bool),
+            crowd=crowd.astype(bool),
+            area=np.full(len(image), np.nan, np.float32),
+            line=line,
+            label_names=names,
+            findings=self.findings,
+        )

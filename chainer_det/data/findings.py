@@ -1,0 +1,56 @@
+"""What was wrong with a dataset, grouped by kind."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from chainer_det.errors import UserError
+
+N_EXAMPLES = 3
+MAX_ERRORS_SHOWN = 20
+
+
+@dataclass
+class Finding:
+    """Something that was mended or passed over."""
+
+    kind: str
+    count: int
+    examples: list[str]
+
+    def __str__(self) -> str:
+        more = ", ..." if self.count > len(self.examples) else ""
+        return f"{self.kind}: {self.count} ({', '.join(self.examples)}{more})"
+
+
+@dataclass
+class Findings:
+    by_kind: dict[str, Finding] = field(default_factory=dict)
+
+    def add(self, kind: str, examples: Iterable[str], count: int = 1) -> None:
+        if count:
+            finding = self.by_kind.setdefault(kind, Finding(kind, 0, []))
+            finding.count += count
+            finding.examples = list(dict.fromkeys([*finding.examples, *examples]))[:N_EXAMPLES]
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.by_kind.values())
+
+
+class Mistakes:
+    """Collects errors, so that the user can mend them in one go."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.messages.append(str(error))
+
+    def raise_any(self) -> None:
+        shown, rest = self.messages[:MAX_ERRORS_SHOWN], len(self.messages) - MAX_ERRORS_SHOWN
+        if shown:
+            raise UserError("\n".join(shown + ([f"... and {rest} more"] if rest > 0 else [])))

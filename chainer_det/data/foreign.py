@@ -1,0 +1,96 @@
+"""Lets a ChainerCV-style dataset of the user's stand wherever ours do."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chainer_det.data.cleaning import CLIPPED, EMPTY
+from chainer_det.data.dataset import DetectionDataset, Example, Record, clip_boxes
+from chainer_det.data.findings import Finding, Findings, Mistakes
+from chainer_det.data.images import to_pixels
+from chainer_det.errors import UserError
+from chainer_det.runtime.progress import progress
+from chainer_det.runtime.streams import seed_host_generators, stream
+
+
+def yields_boxes(dataset: Any) -> bool:
+    if isinstance(dataset, DetectionDataset):
+        return True
+    example = dataset[0]
+    if not isinstance(example, tuple | list) or len(example) < 3 or np.ndim(example[0]) != 3:
+        return False
+    return np.size(example[1]) == 0 or np.shape(example[1])[1:] == (4,)
+
+
+class Foreign(DetectionDataset):
+    """Wraps a dataset of `(img, bbox, label)`, with `difficult` or ChainerCV's keys after them."""
+
+    def __init__(self, dataset: Any, label_names: Sequence[str]) -> None:
+        self._dataset = dataset
+        self.label_names = tuple(map(str, label_names))
+        self._records: dict[int, Record] = {}
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def record(self, i: int) -> Record:
+        if i not in self._records:
+            self._records[i] = self._read(i, Findings())[1]
+        return self._records[i]
+
+    def pixels(self, i: int) -> np.ndarray:
+        return self._read(i, Findings())[0]
+
+    def load(self, i: int) -> Example:
+        # One call, since the dataset may transform image and boxes at random.
+        pixels, record = self._read(i, Findings())
+        record = record.only(~(record.difficult | record.crowd))
+        return pixels, record.bbox, record.label
+
+    def verify(self) -> list[Finding]:
+        findings, mistakes = Findings(), Mistakes()
+        for i in progress(range(len(self)), "Checking examples"):
+            seed_host_generators(stream(0, "verify", i))
+            with mistakes.collecting():
+                self._records[i] = self._read(i, findings)[1]
+        mistakes.raise_any()
+        return list(findings)
+
+    def _read(self, i: int, findings: Findings) -> tuple[np.ndarray, Record]:
+        where = f"{type(self._dataset).__name__}[{i}]"
+        try:
+            return self._convert(i, self._dataset[i], where, findings)
+        except Exception as error:
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            raise UserError(f"{where}: {cause}") from error
+
+    def _convert(
+        self, i: int, example: Any, where: str, findings: Findings
+    ) -> tuple[np.ndarray, Record]:
+        pixels = to_pixels(np.asarray(example[0]))
+        bbox = np.asarray(example[1], np.float32).reshape(-1, 4)
+        label = np.asarray(example[2], np.int32).reshape(-1)
+        if len(bbox) != len(label):
+            raise UserError(f"{len(bbox)} boxes but {len(label)} labels")
+        if ((label < 0) | (label >= len(self.label_names))).any():
+            raise UserError(f"labels run from 0 to {len(self.label_names) - 1}, got {label}")
+        if not np.isfinite(bbox).all() or (bbox[:, 2:] < bbox[:, :2]).any():
+            raise UserError("boxes must be finite (y_min, x_min, y_max, x_max), not sizes")
+        if bbox.size and bbox.max() <= 1 and (bbox % 1).any():
+            raise UserError("the boxes look normalised (0 to 1) where pixels belong")
+        size = (pixels.shape[0], pixels.shape[1])
+        clipped, has_area = clip_boxes(bbox, size)
+        findings.add(CLIPPED, [where], int((has_area & (clipped != bbox).any(axis=1)).sum()))
+        findings.add(EMPTY, [where], int((~has_area).sum()))
+
+        record = Record.of_plain_boxes(i, size, clipped, label)
+        keys = getattr(self._dataset, "keys", None)
+        names = keys[3:] if isinstance(keys, tuple) else ("difficult",)
+        for name, values in zip(names, example[3:]):
+            name, values = name.replace("crowded", "crowd"), np.asarray(values)
+            is_flag = name in ("difficult", "crowd") and values.dtype == bool
+            if (is_flag or name == "area") and values.shape == label.shape:
+                record = replace(record, **{name: values})
+        return pixels, record.only(has_area)

@@ -1,0 +1,123 @@
+"""Finding the files that annotations name, as other machines and tools have spelt them."""
+
+import functools
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote
+
+from chainer_det.data.images import SUFFIXES, is_image_name
+from chainer_det.errors import UserError, listing
+from chainer_det.files import read_text
+
+MAX_LIST_MEGABYTES = 500
+
+
+def fold(name: str) -> str:
+    """What Windows and macOS take for the same name."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def path_parts(text: str) -> list[str]:
+    return [part for part in re.split(r"[\\/]+", text.strip()) if part not in ("", ".")]
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of `names` that is in `folder`, in any letter case."""
+    present = {fold(name): name for name in _listing(folder)}
+    return next((folder / present[fold(name)] for name in names if fold(name) in present), None)
+
+
+def files_under(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """Sorted relative paths, without hidden files and the forks that macOS puts in archives."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX"))
+            and os.path.realpath(os.path.join(parent, name)) not in seen
+        ]
+        relative = os.path.relpath(parent, folder)
+        prefix = "" if relative == "." else f"{relative}/"
+        found += [prefix + n for n in names if n.lower().endswith(suffixes) and n[0] != "."]
+    return sorted(found)
+
+
+def read_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
+    """The numbered lines that are not blank."""
+    lines = enumerate(read_text(path, MAX_LIST_MEGABYTES, encoding).split("\n"), 1)
+    return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def require_folder(path: str | Path) -> Path:
+    path = Path(path).expanduser().absolute()
+    if not path.is_dir():
+        raise UserError(f"{path}: {'not a folder' if path.exists() else 'no such folder'}")
+    return path
+
+
+def without_image_suffix(name: str) -> str:
+    return name.rsplit(".", 1)[0] if is_image_name(name) else name
+
+
+class ImageFolder:
+    """Finds an image by its path, or else by as much of the path's end as matches one file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._prefix = os.path.join(folder, "")
+
+    @functools.cached_property
+    def files(self) -> list[str]:
+        return files_under(self.folder, SUFFIXES)
+
+    def resolve(self, name: str) -> str:
+        """The image's path, or where it was expected."""
+        return self.find(name) or os.path.join(self.folder, name.strip().replace("\\", "/"))
+
+    def find(self, name: str) -> str | None:
+        if name in self._exact:
+            return self._prefix + name
+        if os.path.isfile(path := os.path.join(self.folder, name.strip().replace("\\", "/"))):
+            return os.path.normpath(path) if os.path.isfile(os.path.normpath(path)) else path
+        if not self.files:
+            return None
+        return self._by_ending(name) or (self._by_ending(unquote(name)) if "%" in name else None)
+
+    @functools.cached_property
+    def _exact(self) -> set[str]:
+        return set(self.files)
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for file in self.files:
+            index.setdefault(fold(os.path.basename(file).rsplit(".", 1)[0]), []).append(file)
+        return index
+
+    def _by_ending(self, name: str) -> str | None:
+        wanted = [fold(part) for part in path_parts(name)] or [""]
+        best: list[str] = []
+        best_fit = (0, False)
+        for file in self._by_stem.get(without_image_suffix(wanted[-1]), ()):
+            parts = fold(file).split("/")
+            folders = list(zip(parts[-2::-1], wanted[-2::-1]))
+            # `b/1.jpg` is not `a/1.jpg`, but either may be `1.jpg`.
+            if all(ours == theirs for ours, theirs in folders):
+                fit = (len(folders) + 1 + (len(parts) == len(wanted)), parts[-1] == wanted[-1])
+                best = [*best, file] if fit == best_fit else [file] if fit > best_fit else best
+                best_fit = max(fit, best_fit)
+        if len(best) > 1:
+            raise UserError(f"the image {name} could be any of {listing(best)} in {self.folder}")
+        return self._prefix + best[0] if best else None
+
+
+def _listing(folder: Path) -> Iterable[str]:
+    try:
+        return sorted(os.listdir(folder), reverse=True)
+    except OSError:
+        return ()

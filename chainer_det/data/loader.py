@@ -1,0 +1,148 @@
+"""The training iterator: this rank's share of each global batch, prepared ahead by workers."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import chainer
+import numpy as np
+
+from chainer_det.data.augment.scene import Augmentation, Scene
+from chainer_det.data.dataset import DetectionDataset
+from chainer_det.data.order import BatchOrder
+from chainer_det.data.workers import WorkerPool
+from chainer_det.errors import UserError, listing
+from chainer_det.runtime.streams import seed_host_generators, stream
+
+Encoder = Callable[[Scene, np.random.Generator], Any]
+
+logger = logging.getLogger(__name__)
+
+
+class Pipeline:
+    """Makes one training example: decode, augment, and encode for the train chain."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        augment: Sequence[Callable[..., Any]] = (),
+        encoder: Encoder | None = None,
+    ) -> None:
+        self.dataset, self.augment, self.encoder = dataset, augment, encoder
+
+    def __call__(self, index: int, rng: np.random.Generator) -> Any:
+        seed_host_generators(rng)
+        sample = self.augmented(index, rng)
+        if self.encoder:
+            return self.encoder(Scene.of(sample), rng)
+        return sample.to_example() if isinstance(sample, Scene) else sample
+
+    def augmented(self, index: int, rng: np.random.Generator) -> Any:
+        """A `Scene`, or whatever the user's dataset or last transform returns."""
+        ours = isinstance(self.dataset, DetectionDataset)
+        sample = Scene(*self.dataset.load(index)) if ours else self.dataset[index]
+        for step in self.augment:
+            if isinstance(step, Augmentation):
+                sample = Scene.of(sample)
+                step.apply(sample, rng)
+            else:
+                sample = step(sample.to_example() if isinstance(sample, Scene) else sample)
+        return sample
+
+
+class Loader(chainer.dataset.Iterator):
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        batch_size: int,
+        seed: int = 0,
+        workers: int = 0,
+        rank: int = 0,
+        n_ranks: int = 1,
+    ) -> None:
+        """`batch_size` counts all ranks."""
+        self._pool: WorkerPool | None = None
+        require_divisible(batch_size, n_ranks)
+        self.pipeline, self.dataset, self.workers = pipeline, pipeline.dataset, workers
+        self.order = BatchOrder(len(self.dataset), batch_size, seed)
+        self.batch_size = batch_size // n_ranks
+        self.iteration = 0
+        self.seconds_waited = 0.0
+        self._share = slice(rank * self.batch_size, (rank + 1) * self.batch_size)
+
+    def __next__(self) -> list[Any]:
+        started = time.perf_counter()
+        if self.workers:
+            pool = self._pool = self._pool or WorkerPool(self.batch_after, self.workers)
+            while pool.n_pending < pool.capacity:
+                pool.submit(self.iteration + pool.n_pending)
+            batch = pool.next_result()
+        else:
+            batch = self.batch_after(self.iteration)
+        self.iteration += 1
+        self.seconds_waited += time.perf_counter() - started
+        return batch
+
+    def batch_after(self, iteration: int) -> list[Any]:
+        return [
+            self.pipeline(index, stream(self.order.seed, "sample", epoch, index))
+            for epoch, index in self.order.batch_after(iteration)[self._share]
+        ]
+
+    def names_in_batch_after(self, iteration: int) -> list[str]:
+        indices = [index for _, index in self.order.batch_after(iteration)[self._share]]
+        if isinstance(self.dataset, DetectionDataset):
+            return [self.dataset.record(index).name for index in indices]
+        return [f"example {index}" for index in indices]
+
+    @property
+    def epoch(self) -> int:
+        return int(self.order.epoch_at(self.iteration))
+
+    @property
+    def epoch_detail(self) -> float:
+        return float(self.order.epoch_at(self.iteration))
+
+    @property
+    def previous_epoch_detail(self) -> float | None:
+        return float(self.order.epoch_at(self.iteration - 1)) if self.iteration else None
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return self.iteration > 0 and self.epoch > int(self.order.epoch_at(self.iteration - 1))
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        order = self.order
+        position = serializer("position", order.position(self.iteration))
+        n_samples = serializer("n_samples", order.n_samples)
+        batch_size = serializer("batch_size", order.batch_size)
+        self.iteration = serializer("iteration", self.iteration)
+        if isinstance(serializer, chainer.Deserializer):
+            self.finalize()
+            order.continue_from(self.iteration, Fraction(position, n_samples))
+            for what, old, new in (
+                ("training images", n_samples, order.n_samples),
+                ("batch size", batch_size, order.batch_size),
+            ):
+                if old != new:
+                    logger.info(
+                        f"Changed {what}: {old} -> {new}; going on from epoch {self.epoch_detail:.2f}."
+                    )
+
+    def finalize(self) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = None
+
+
+def require_divisible(batch_size: int, n_ranks: int) -> None:
+    if batch_size % n_ranks:
+        below = batch_size // n_ranks * n_ranks
+        sizes = " or ".join(str(size) for size in (below, below + n_ranks) if size)
+        counts = listing((n for n in range(1, batch_size + 1) if batch_size % n == 0), 12)
+        raise UserError(
+            f"data.batch_size counts all ranks, and {batch_size} does not divide among {n_ranks}. "
+            f"Use data.batch_size={sizes}, or one of these numbers of ranks: {counts}."
+        )

@@ -1,0 +1,102 @@
+"""Datasets made of other datasets."""
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chainer_det.data.dataset import DetectionDataset, Example, Record
+from chainer_det.data.names import name_key
+
+Array = np.ndarray
+DROPPED = -1
+
+
+class Joined(DetectionDataset):
+    """Datasets one after another, with their classes matched by name to `label_names`.
+
+    `rename` applies first. Boxes of other classes are left out.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[DetectionDataset],
+        label_names: Sequence[str],
+        rename: Mapping[str, str | None] | None = None,
+    ) -> None:
+        self.label_names = tuple(label_names)
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        positions = {name_key(name): label for label, name in enumerate(label_names)}
+        self._labels = []
+        ids: dict[str, int | str] = {}
+        for part in parts:
+            names = renamed(part.label_names, rename or {})
+            labels = [positions.get(name_key(name or ""), DROPPED) for name in names]
+            self._labels.append(np.array(labels, np.int32))
+            for name, label in zip(part.label_names, labels):
+                if label != DROPPED and name in part.category_ids:
+                    ids.setdefault(self.label_names[label], part.category_ids[name])
+        # Ids from different files may clash, and then none of them means anything.
+        self.category_ids = ids if len(set(ids.values())) == len(ids) else {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def record(self, i: int) -> Record:
+        part, labels, index = self._find(i)
+        record = part.record(index)
+        record = replace(record, label=labels[record.label])
+        return record.only(record.label != DROPPED)
+
+    def pixels(self, i: int) -> Array:
+        part, _, index = self._find(i)
+        return part.pixels(index)
+
+    def usable_boxes(self, i: int) -> tuple[Array, Array]:
+        part, labels, index = self._find(i)
+        return _relabel(*part.usable_boxes(index), labels)
+
+    def load(self, i: int) -> Example:
+        part, labels, index = self._find(i)
+        pixels, bbox, label = part.load(index)
+        return pixels, *_relabel(bbox, label, labels)
+
+    def _find(self, i: int) -> tuple[DetectionDataset, Array, int]:
+        i = range(len(self))[i]
+        number = bisect.bisect_right(self._starts, i) - 1
+        return self._parts[number], self._labels[number], i - self._starts[number]
+
+
+class Subset(DetectionDataset):
+    def __init__(self, whole: DetectionDataset, indices: Array) -> None:
+        self._whole, self._indices = whole, indices
+        self.label_names, self.category_ids = whole.label_names, whole.category_ids
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def record(self, i: int) -> Record:
+        return self._whole.record(int(self._indices[i]))
+
+    def pixels(self, i: int) -> Array:
+        return self._whole.pixels(int(self._indices[i]))
+
+    def usable_boxes(self, i: int) -> tuple[Array, Array]:
+        return self._whole.usable_boxes(int(self._indices[i]))
+
+    def load(self, i: int) -> Example:
+        return self._whole.load(int(self._indices[i]))
+
+
+def renamed(names: Sequence[str], rename: Mapping[str, str | None]) -> list[str | None]:
+    """The new name of each class, or None for one that is dropped."""
+    by_key = {name_key(old): new for old, new in rename.items()}
+    return [by_key.get(name_key(name), name) for name in names]
+
+
+def _relabel(bbox: Array, label: Array, labels: Array) -> tuple[Array, Array]:
+    label = labels[label]
+    return bbox[label != DROPPED], label[label != DROPPED]
