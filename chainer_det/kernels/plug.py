@@ -10,7 +10,7 @@ from chainer.functions.activation import relu
 from chainer.functions.connection import convolution_2d, deconvolution_2d, linear
 from chainer.functions.math import basic_math, sum
 from chainer.functions.normalization import batch_normalization
-from chainer.functions.pooling import max_pooling_nd, roi_average_align_2d, roi_pooling_2d
+from chainer.functions.pooling import max_pooling_nd, roi_average_align_2d, roi_pooling_2d, unpooling_2d
 from chainer.optimizer_hooks import WeightDecay
 from chainer.optimizers import adam, momentum_sgd
 
@@ -37,6 +37,8 @@ _REPLACEMENTS: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     (sum.Sum, "forward", fast.channel_sum),
     (max_pooling_nd.MaxPoolingND, "forward_cpu", fast.max_pooling),
     (max_pooling_nd.MaxPoolingNDGrad, "forward_cpu", fast.max_pooling_gradient),
+    (unpooling_2d.Unpooling2D, "_integer_scale_forward", fast.upsample),
+    (unpooling_2d.Unpooling2DGrad, "_integer_scale_forward", fast.upsample_gradient),
     (batch_normalization.FixedBatchNormalization, "forward", fast.fixed_batch_norm),
     (batch_normalization.FixedBatchNormalization, "backward", fast.fixed_batch_norm_backward),
     (_batch_norm, "forward", fast.batch_norm),

@@ -134,6 +134,20 @@ def max_pooling_gradient(node: Node, inputs: Arrays) -> Any:
     return (to_nchw(gx),)
 
 
+def upsample(node: Node, x: Array) -> Any:
+    if node.ph or node.pw or not _covered(x):
+        return NotImplemented
+    return (to_nchw(to_nhwc(x).repeat(node.kw, axis=2).repeat(node.kh, axis=1)),)
+
+
+def upsample_gradient(node: Node, gy: Array) -> Any:
+    if node.ph or node.pw or not _covered(gy):
+        return NotImplemented
+    n, depth, height, width = gy.shape
+    cells = to_nhwc(gy).reshape(n, height // node.kh, node.kh, width // node.kw, node.kw, depth)
+    return (to_nchw(cells.sum(axis=2).sum(axis=3)),)
+
+
 def fixed_batch_norm(node: Node, inputs: Arrays) -> Any:
     x, gamma, beta, mean, var = inputs
     per_channel = x.ndim == 4 and gamma.ndim == 1 and node.axis in (None, _ALL_BUT_CHANNELS)

@@ -1,0 +1,68 @@
+"""COCO's twelve scores, through hotcoco."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import hotcoco
+import numpy as np
+
+from chainer_det.metrics.inputs import Detections, Truth
+from chainer_det.metrics.voc import mean_of_known
+
+
+class CocoScores(NamedTuple):
+    """NaN stands where there are no boxes to score."""
+
+    summary: dict[str, float]  # In pycocotools' order.
+    class_ap: np.ndarray
+    class_ap50: np.ndarray
+
+
+def coco_scores(truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int) -> CocoScores:
+    """Difficult boxes are treated as crowds: finding them is neither right nor wrong."""
+    # Numbered afresh from 1, since COCO's tools take the id 0 for "no match".
+    annotations = [
+        {"image_id": image, "category_id": label + 1, "bbox": box, "area": area, "iscrowd": int(crowd)}
+        for image, truth in enumerate(truths, 1)
+        for box, label, area, crowd in zip(
+            to_xywh(truth.bbox).tolist(),
+            truth.label.tolist(),
+            truth.area.tolist(),
+            truth.crowd | truth.difficult,
+        )
+    ]
+    truth_set = hotcoco.COCO(
+        {
+            "images": [{"id": i + 1, "width": 1, "height": 1} for i in range(len(truths))],
+            "categories": [{"id": i + 1, "name": str(i)} for i in range(n_classes)],
+            "annotations": [{"id": id, **entry} for id, entry in enumerate(annotations, 1)],
+        }
+    )
+    bbox, label, score = map(np.concatenate, zip(*detections))
+    image = np.repeat(np.arange(len(truths)) + 1, [len(found[0]) for found in detections])
+    results = truth_set.load_res(np.column_stack([image, to_xywh(bbox), score, label + 1]))
+    evaluation = hotcoco.COCOeval(truth_set, results, "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    accumulated = evaluation.eval
+    # Axes: IoU threshold, (recall,) class, area range, most detections.
+    precision, recall = (
+        np.where(accumulated[key] < 0, np.nan, accumulated[key]) for key in ("precision", "recall")
+    )
+    precision = precision[..., 2].mean(axis=1)
+    sizes = list(enumerate(("small", "medium", "large"), 1))
+    parts = {
+        "ap": precision[..., 0],
+        "ap50": precision[0, :, 0],
+        "ap75": precision[5, :, 0],
+        **{f"ap_{name}": precision[..., area] for area, name in sizes},
+        **{f"ar{most}": recall[..., 0, at] for at, most in enumerate((1, 10, 100))},
+        **{f"ar_{name}": recall[..., area, 2] for area, name in sizes},
+    }
+    summary = {name: mean_of_known(values) for name, values in parts.items()}
+    return CocoScores(summary, parts["ap"].mean(axis=0), parts["ap50"])
+
+
+def to_xywh(bbox: np.ndarray) -> np.ndarray:
+    top, left, bottom, right = bbox.astype(np.float64).T
+    return np.column_stack([left, top, right - left, bottom - top])

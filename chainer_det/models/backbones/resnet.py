@@ -1,0 +1,112 @@
+"""ResNets as timm and torchvision define them, with the stride in the 3x3 convolution."""
+
+import re
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy as np
+
+from chainer_det.models.batch_norm import fix_statistics_of_frozen, set_trainable
+
+_IMAGENET_STD = np.array([58.395, 57.12, 57.375], np.float32)[None, :, None, None]
+_NORM_NAMES = {"gamma": "weight", "beta": "bias", "avg_mean": "running_mean", "avg_var": "running_var"}
+
+
+class _ConvNorm(chainer.Chain):
+    def __init__(self, n_in: int, n_out: int, ksize: int, stride: int = 1) -> None:
+        super().__init__()
+        init = chainer.initializers.HeNormal(fan_option="fan_out")
+        with self.init_scope():
+            self.conv = L.Convolution2D(n_in, n_out, ksize, stride, ksize // 2, True, init)
+            self.bn = L.BatchNormalization(n_out, eps=1e-5)
+
+    def forward(self, x: chainer.Variable) -> chainer.Variable:
+        return self.bn(self.conv(x))
+
+
+class _Block(chainer.Chain):
+    def __init__(self, n_in: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.n_out = 4 * width if bottleneck else width
+        with self.init_scope():
+            if bottleneck:
+                self.conv1 = _ConvNorm(n_in, width, 1)
+                self.conv2 = _ConvNorm(width, width, 3, stride)
+                self.conv3 = _ConvNorm(width, self.n_out, 1)
+            else:
+                self.conv1 = _ConvNorm(n_in, width, 3, stride)
+                self.conv2 = _ConvNorm(width, width, 3)
+            if stride > 1 or n_in != self.n_out:
+                self.downsample = _ConvNorm(n_in, self.n_out, 1, stride)
+
+    def forward(self, x: chainer.Variable) -> chainer.Variable:
+        h = self.conv2(F.relu(self.conv1(x)))
+        if hasattr(self, "conv3"):
+            h = self.conv3(F.relu(h))
+        return F.relu(h + (self.downsample(x) if hasattr(self, "downsample") else x))
+
+
+class _ResNet(chainer.Chain):
+    depths: tuple[int, int, int, int]
+    bottleneck = False
+    imagenet_weights: str
+
+    def __init__(self, frozen_bn: bool = False) -> None:
+        """`frozen_bn` keeps batch norm as pretrained, which suits small batches."""
+        super().__init__()
+        n_in = 64
+        with self.init_scope():
+            self.conv1 = _ConvNorm(3, n_in, 7, 2)
+            for number, depth in enumerate(self.depths, 1):
+                layer = chainer.Sequential()
+                for index in range(depth):
+                    stride = 2 if index == 0 and number > 1 else 1
+                    layer.append(_Block(n_in, 32 << number, stride, self.bottleneck))
+                    n_in = layer[-1].n_out
+                setattr(self, f"layer{number}", layer)
+        if frozen_bn:
+            for path, param in self.namedparams():
+                set_trainable(param, "/bn/" not in path)
+            fix_statistics_of_frozen(self)
+
+    def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
+        # Scaling the filters is cheaper than scaling the images.
+        filters = self.conv1.conv.W * self.xp.asarray(1 / _IMAGENET_STD)
+        h = F.relu(self.conv1.bn(F.convolution_2d(x, filters, stride=2, pad=3)))
+        maps = [F.max_pooling_2d(h, 3, 2, 1, cover_all=False)]
+        for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
+            maps.append(layer(maps[-1]))
+        return maps[1:]
+
+    @staticmethod
+    def timm_name(path: str) -> str | None:
+        """What timm calls the array at `path`, or None if it has no such."""
+        *unit, kind, name = path.split("/")
+        prefix = ".".join(unit)
+        if kind == "conv":
+            return prefix.replace("downsample", "downsample.0") + ".weight"
+        prefix = re.sub(r"conv(\d)$", r"bn\1", prefix).replace("downsample", "downsample.1")
+        return f"{prefix}.{_NORM_NAMES[name]}" if name in _NORM_NAMES else None
+
+
+class ResNet18(_ResNet):
+    """Returns maps at strides 4, 8, 16 and 32."""
+
+    depths = (2, 2, 2, 2)
+    imagenet_weights = "timm/resnet18.a1_in1k"
+
+
+class ResNet34(_ResNet):
+    """Returns maps at strides 4, 8, 16 and 32."""
+
+    depths = (3, 4, 6, 3)
+    imagenet_weights = "timm/resnet34.a1_in1k"
+
+
+class ResNet50(_ResNet):
+    """Returns maps at strides 4, 8, 16 and 32."""
+
+    depths = (3, 4, 6, 3)
+    bottleneck = True
+    imagenet_weights = "timm/resnet50.a1_in1k"

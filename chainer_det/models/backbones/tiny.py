@@ -1,0 +1,29 @@
+"""A backbone small enough to train from scratch in minutes."""
+
+import chainer
+from chainercv.links import Conv2DBNActiv
+
+from chainer_det.config.kinds import Count
+
+
+class Tiny(chainer.ChainList):
+    """Eight convolutions. Returns maps at strides 4, 8, 16 and 32."""
+
+    def __init__(self, width: Count = 16) -> None:
+        super().__init__()
+        channels = 3
+        for factor, strides in ((2, (2, 2)), (4, (2, 1)), (8, (2, 1)), (8, (2, 1))):
+            stage = chainer.Sequential()
+            for stride in strides:
+                wider = width if channels == 3 else width * factor
+                init = chainer.initializers.HeNormal()
+                stage.append(Conv2DBNActiv(channels, wider, 3, stride, 1, initialW=init))
+                channels = wider
+            self.append(stage)
+
+    def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
+        maps = []
+        for stage in self:
+            x = stage(x)
+            maps.append(x)
+        return maps

@@ -1,0 +1,1 @@
+"""Faster R-CNN, on one feature map (VGG16) or on a pyramid."""

@@ -1,0 +1,168 @@
+"""Faster R-CNN on a feature pyramid: ChainerCV's two ResNet models, and one for any backbone."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy as np
+from chainercv.links import ResNet50, ResNet101
+from chainercv.links.model import fpn
+
+from chainer_det.config.kinds import Count, InSlot, NameOrPath
+from chainer_det.errors import UserError
+from chainer_det.kernels.roi_functions import RoIAlign
+from chainer_det.models.faster_rcnn.prediction import TwoStagePrediction
+from chainer_det.models.inputs import IMAGENET_MEAN, feature_maps, trace
+from chainer_det.models.weights import pretrained as sources
+from chainer_det.models.weights import timm
+
+
+class _Pyramidal(TwoStagePrediction, fpn.FasterRCNN):
+    def _complete(self, pretrained: str | Path | None) -> None:
+        self.min_size, self.max_size = self._min_size, self._max_size
+        self.mean = self.extractor.mean
+        self.bbox_head.__class__ = _CompiledHead
+        maps = trace(self.extractor, 1, 3, 2 * self.stride, 2 * self.stride)
+        rois = self.bbox_head.distribute(np.array([[0, 0, 8, 8]], np.float32), np.zeros(1, np.int32))
+        with chainer.no_backprop_mode():
+            self.rpn(maps)
+            self.bbox_head(maps, *rois)
+        if pretrained:
+            self.load_pretrained(pretrained)
+
+    def score_proposals(self, x: chainer.Variable, scale: float) -> tuple[Any, Any, Any]:
+        maps, rois, roi_indices = self(x)
+        rois, roi_indices = self.bbox_head.distribute(rois, roi_indices)
+        locs, logits = self.bbox_head(maps, rois, roi_indices)
+        unit = self.xp.asarray(np.repeat(self.bbox_head.std, 2))
+        return self.xp.vstack(rois), locs.array * unit, logits.array
+
+
+class _OnChainerCVResNet(_Pyramidal):
+    _imagenet: dict[str, Any]
+
+    def __init__(
+        self,
+        n_fg_class: Count,
+        pretrained: NameOrPath | None = None,
+        min_size: Count = 800,
+        max_size: Count = 1333,
+    ) -> None:
+        super().__init__(n_fg_class, min_size=min_size, max_size=max_size)
+        self._urls = sources.urls_of(self._models, self._imagenet)
+        self._complete(pretrained)
+
+    def check_pretrained(self, source: str | Path) -> None:
+        if timm.is_timm(source):
+            raise UserError(
+                f"pretrained: timm's ResNet weights have the shapes of {type(self).__name__}'s, but "
+                "were trained with the stride in another layer. Use ChainerCV's `imagenet` weights, "
+                "or the model {type: FasterRCNN, backbone: {type: ResNet50}}, which takes timm's."
+            )
+        sources.require_source(source, list(self._urls))
+
+    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
+        self.check_pretrained(source)
+        sources.load_chainercv_model(self, source, self._urls, ("extractor/base/",), None, label_names)
+
+
+class FasterRCNNFPNResNet50(_OnChainerCVResNet, fpn.FasterRCNNFPNResNet50):
+    """ChainerCV's model. `pretrained`: imagenet, coco or a file of ChainerCV's."""
+
+    _imagenet = ResNet50._models["he"][50]
+
+
+class FasterRCNNFPNResNet101(_OnChainerCVResNet, fpn.FasterRCNNFPNResNet101):
+    """ChainerCV's model. `pretrained`: imagenet, coco or a file of ChainerCV's."""
+
+    _imagenet = ResNet101._models["he"][101]
+
+
+class FasterRCNN(_Pyramidal):
+    """A pyramid on a backbone's maps from `min_stride` on, and one coarser level.
+
+    Anchors have the side `anchor_size` on the finest level, and double on each next one.
+    `n_proposals` go to the head in prediction, and twice as many in training.
+    """
+
+    trains_extractor_statistics = True
+
+    def __init__(
+        self,
+        n_fg_class: Count,
+        backbone: Annotated[Any, InSlot("backbone")],
+        pretrained: NameOrPath | None = None,
+        min_size: Count = 800,
+        max_size: Count = 1333,
+        min_stride: Count = 4,
+        channels: Count = 256,
+        hidden: Count = 1024,
+        anchor_size: Count = 32,
+        n_proposals: Count = 1000,
+    ) -> None:
+        extractor = _Pyramid(backbone, min_stride, channels)
+        scales = extractor.scales
+        rpn, head = fpn.RPN(scales), fpn.BboxHead(n_fg_class + 1, scales)
+        rpn.conv.out_channels = channels
+        rpn.conv.b.initialize(channels)
+        rpn._anchor_size = anchor_size
+        rpn._test_nms_limit_pre = rpn._test_nms_limit_post = n_proposals
+        rpn._train_nms_limit_pre = rpn._train_nms_limit_post = 2 * n_proposals
+        # As in the FPN paper, a box of 224 pixels is pooled from the map of stride 16.
+        head._canonical_level = round(np.log2(16 * scales[0]))
+        del head.fc1, head.fc2
+        with head.init_scope():
+            head.fc1, head.fc2 = L.Linear(hidden), L.Linear(hidden)
+        super().__init__(extractor, rpn, head, None, ["bboxes", "labels", "scores"], min_size, max_size)
+        self.stride = round(1 / scales[-2])
+        self._complete(pretrained)
+
+    def check_pretrained(self, source: str | Path) -> None:
+        sources.require_backbone_source(self.extractor.base, source)
+
+    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
+        self.check_pretrained(source)
+        sources.load_backbone(self.extractor.base, source)
+
+
+class _Pyramid(chainer.Chain):
+    mean = IMAGENET_MEAN
+
+    def __init__(self, backbone: Any, min_stride: int, channels: int) -> None:
+        super().__init__()
+        indices, strides, widths = zip(*feature_maps(backbone, 128, min_stride))
+        if any(coarse != 2 * fine for fine, coarse in itertools.pairwise(strides)):
+            raise ValueError(f"the strides of the backbone's maps must double, but are {strides}")
+        self._first_map = indices[0]
+        self.scales = tuple(1 / stride for stride in (*strides, 2 * strides[-1]))
+        init = chainer.initializers.GlorotNormal()
+        with self.init_scope():
+            self.base = backbone
+            self.inner = chainer.ChainList(*(L.Convolution2D(n, channels, 1, initialW=init) for n in widths))
+            self.outer = chainer.ChainList(
+                *(L.Convolution2D(channels, channels, 3, pad=1, initialW=init) for _ in widths)
+            )
+
+    def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
+        maps = [inner(h) for inner, h in zip(self.inner, self.base(x)[self._first_map :])]
+        for level in reversed(range(len(maps) - 1)):
+            maps[level] += F.unpooling_2d(maps[level + 1], 2, cover_all=False)
+        maps = [outer(h) for outer, h in zip(self.outer, maps)]
+        return [*maps, F.max_pooling_2d(maps[-1], 1, stride=2, cover_all=False)]
+
+
+class _CompiledHead(fpn.BboxHead):
+    def forward(self, hs: Sequence[Any], rois: Sequence[Any], roi_indices: Sequence[Any]) -> Any:
+        pooled = [
+            RoIAlign(self._roi_size, scale, self._roi_sample_ratio)(h, roi, index)
+            for h, roi, index, scale in zip(hs, rois, roi_indices, self._scales)
+            if len(roi)
+        ]
+        if not pooled:
+            return super().forward(hs, rois, roi_indices)
+        h = F.relu(self.fc2(F.relu(self.fc1(F.concat(pooled, axis=0)))))
+        return self.loc(h).reshape(len(h), -1, 4), self.conf(h)

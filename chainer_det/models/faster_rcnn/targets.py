@@ -1,0 +1,87 @@
+"""What Faster R-CNN's two stages should predict: samples of anchors and of proposals."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from chainer_det.data.augment.scene import Scene
+from chainer_det.kernels.boxes import best_overlaps
+from chainer_det.models import boxes
+from chainer_det.models.inputs import Size, fit_short_side
+
+Array = np.ndarray
+
+
+class Sample(NamedTuple):
+    """Chosen anchors or proposals, positives first."""
+
+    index: Array
+    label: Array  # 0 is background.
+    offsets: Array  # Zeros for the background.
+
+
+class FasterRCNNEncoder:
+    """A scene to uint8 pixels, boxes, labels, its scale, and the seed of its sampling."""
+
+    def __init__(self, min_size: int, max_size: int) -> None:
+        self.min_size, self.max_size = min_size, max_size
+
+    def input_size(self, size: Size) -> Size:
+        return fit_short_side(size, self.min_size, self.max_size)[0]
+
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> tuple[Array, Array, Array, float, int]:
+        size, scale = fit_short_side(scene.size, self.min_size, self.max_size)
+        return *scene.render(size), scale, int(rng.integers(1 << 62))
+
+
+def sample_anchors(
+    anchors: Array,
+    inside: Array,
+    bbox: Array,
+    n_sample: int,
+    positive_share: float,
+    rng: np.random.Generator,
+) -> Sample:
+    """Positive from an IoU of 0.7 or as a box's best anchor, negative below 0.3.
+
+    Only anchors that are `inside` the image take part, or all of them if none is.
+    """
+    usable = np.flatnonzero(inside) if inside.any() else np.arange(len(anchors))
+    best_box, iou, is_best = best_overlaps(anchors[usable], bbox)
+    positive = is_best | (iou >= 0.7)
+    sample = _sample(
+        anchors[usable], bbox, np.zeros(len(bbox), np.int32), best_box, positive,
+        ~positive & (iou < 0.3), n_sample, positive_share, rng,
+    )  # fmt: skip
+    return sample._replace(index=usable[sample.index])
+
+
+def sample_proposals(
+    rois: Array, bbox: Array, label: Array, n_sample: int, rng: np.random.Generator
+) -> Sample:
+    """Positive from an IoU of 0.5, and at most a quarter of the sample."""
+    best_box, iou, _ = best_overlaps(rois, bbox)
+    return _sample(rois, bbox, label, best_box, iou >= 0.5, iou < 0.5, n_sample, 0.25, rng)
+
+
+def _sample(
+    candidates: Array,
+    bbox: Array,
+    label: Array,
+    best_box: Array,
+    positive: Array,
+    negative: Array,
+    n_sample: int,
+    positive_share: float,
+    rng: np.random.Generator,
+) -> Sample:
+    def draw(mask: Array, most: int) -> Array:
+        index = np.flatnonzero(mask)
+        return index if len(index) <= most else rng.choice(index, most, replace=False)
+
+    positives = draw(positive, int(n_sample * positive_share))
+    index = np.concatenate([positives, draw(negative, n_sample - len(positives))])
+    labels, offsets = np.zeros(len(index), np.int32), np.zeros((len(index), 4), np.float32)
+    labels[: len(positives)] = label[best_box[positives]] + 1
+    offsets[: len(positives)] = boxes.encode(candidates[positives], bbox[best_box[positives]])
+    return Sample(index, labels, offsets)

@@ -1,0 +1,201 @@
+"""Faster R-CNN's four losses, for batches of any size.
+
+Each loss is a mean over an image's sample, and then over the images, as in ChainerCV. Targets
+are chosen on the host.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import chainer
+import chainer.functions as F
+import numpy as np
+from chainer.backends.cuda import to_cpu
+from chainercv.links.model.faster_rcnn.region_proposal_network import _enumerate_shifted_anchor
+
+from chainer_det.config.kinds import Count, Positive
+from chainer_det.data.dataset import clip_boxes
+from chainer_det.models.faster_rcnn.targets import (
+    FasterRCNNEncoder,
+    Sample,
+    sample_anchors,
+    sample_proposals,
+)
+from chainer_det.models.inputs import Size, round_up, stack_images
+from chainer_det.runtime.world import Alone, Communicator, all_gather
+
+Array = np.ndarray
+
+
+class _Truth(NamedTuple):
+    bbox: Array
+    label: Array
+    size: Size
+    rng: np.random.Generator
+
+
+class _Rows(NamedTuple):
+    """The samples of a batch, joined."""
+
+    image: Any
+    index_in_image: Any
+    label: Any
+    offsets: Any
+    weight: Any
+
+
+class _TwoStageChain(chainer.Chain):
+    def __init__(self, model: Any, encoder: FasterRCNNEncoder, comm: Communicator) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.model = model
+        self.encoder, self.comm = encoder, comm or Alone()
+
+    def converter(self, batch: Sequence[tuple[Any, ...]], device: Any = None) -> tuple[Any, ...]:
+        """Pads to the largest image of the global batch, so the number of ranks does not matter."""
+        pixels, bboxes, labels, scales, seeds = zip(*batch)
+        sizes = [image.shape[:2] for image in pixels]
+        height, width = np.max([s for part in all_gather(self.comm, sizes) for s in part], axis=0)
+        padded = round_up((int(height), int(width)), getattr(self.model, "stride", 1))
+        mean = (self.model if hasattr(self.model, "mean") else self.model.extractor).mean
+        return stack_images(pixels, mean, self.device, padded), bboxes, labels, scales, sizes, seeds
+
+    def forward(
+        self,
+        imgs: Any,
+        bboxes: Sequence[Any],
+        labels: Sequence[Any],
+        scales: Sequence[float] | None = None,
+        sizes: Sequence[Size] | None = None,
+        seeds: Sequence[int] | None = None,
+    ) -> chainer.Variable:
+        """`imgs` is a mean-subtracted batch; `sizes` are the images' own before padding."""
+        truths = []
+        for i in range(len(imgs)):
+            size = imgs.shape[2:] if sizes is None else sizes[i]
+            bbox, has_area = clip_boxes(to_cpu(bboxes[i]).astype(np.float32), size)
+            rng = np.random.default_rng(np.random.randint(1 << 31) if seeds is None else seeds[i])
+            truths.append(_Truth(bbox[has_area], to_cpu(labels[i])[has_area], size, rng))
+        terms = self._losses(imgs, truths, [1.0] * len(imgs) if scales is None else list(scales))
+        loss = sum(terms[1:], terms[0])
+        names = ("rpn_loc_loss", "rpn_cls_loss", "roi_loc_loss", "roi_cls_loss")
+        chainer.report({"loss": loss, **dict(zip(names, terms))}, self)
+        return loss
+
+    @abc.abstractmethod
+    def _losses(self, imgs: Any, truths: list[_Truth], scales: list[float]) -> list[Any]:
+        """The box and class losses of the RPN, and those of the head."""
+
+    def _join(self, samples: list[Sample]) -> _Rows:
+        counts = [len(sample.index) for sample in samples]
+        weights = (1 / np.maximum(counts, 1) / len(samples)).astype(np.float32)
+        image = np.repeat(np.arange(len(samples), dtype=np.int32), counts)
+        columns = (image, *map(np.concatenate, zip(*samples)), weights[image])
+        return _Rows(*map(self.device.send, columns))
+
+    def _sample_rois(
+        self, rois: Any, roi_indices: Any, truths: list[_Truth], n_sample: int
+    ) -> tuple[Any, _Rows]:
+        """The true boxes join the proposals, so that the head has positives from the start."""
+        rois, roi_indices = to_cpu(rois), to_cpu(roi_indices)
+        chosen, samples = [], []
+        for i, truth in enumerate(truths):
+            candidates = np.vstack([rois[roi_indices == i], truth.bbox])
+            samples.append(sample_proposals(candidates, truth.bbox, truth.label, n_sample, truth.rng))
+            chosen.append(candidates[samples[-1].index])
+        return self.device.send(np.vstack(chosen)), self._join(samples)
+
+    def _box_loss(self, predicted: Any, rows: _Rows, sigma: float) -> Any:
+        """Smooth L1 over the positives."""
+        beta = 1 / sigma**2
+        errors = F.huber_loss(predicted, rows.offsets, beta, "sum_along_second_axis") / beta
+        return F.sum(errors * (rows.weight * (rows.label > 0)))
+
+    def _head_losses(self, locs: Any, logits: Any, rows: _Rows, sigma: float) -> list[Any]:
+        if not len(logits):
+            return [chainer.Variable(self.xp.zeros((), np.float32))] * 2
+        own_class = locs.reshape(len(logits), -1, 4)[self.xp.arange(len(logits)), rows.label]
+        errors = F.softmax_cross_entropy(logits, rows.label, reduce="no")
+        return [self._box_loss(own_class, rows, sigma), F.sum(errors * rows.weight)]
+
+
+class FasterRCNNTrainChain(_TwoStageChain):
+    """For FasterRCNNVGG16 and other subclasses of ChainerCV's single-map Faster R-CNN."""
+
+    def __init__(
+        self,
+        model: Any,
+        rpn_sigma: Positive = 3,
+        roi_sigma: Positive = 1,
+        n_anchors: Count = 256,
+        n_rois: Count = 128,
+        comm: Communicator = None,
+    ) -> None:
+        super().__init__(model, FasterRCNNEncoder(model.min_size, model.max_size), comm)
+        self.rpn_sigma, self.roi_sigma = rpn_sigma, roi_sigma
+        self.n_anchors, self.n_rois = n_anchors, n_rois
+
+    def anchors(self, input_size: Size) -> Array:
+        stride = self.model.rpn.feat_stride
+        grid = (-(-length // stride) for length in input_size)
+        return _enumerate_shifted_anchor(self.model.rpn.anchor_base, stride, *grid)
+
+    def _losses(self, imgs: Any, truths: list[_Truth], scales: list[float]) -> list[Any]:
+        model, xp = self.model, self.xp
+        features = model.extractor(imgs)
+        locs, logits, rois, roi_indices, anchors = model.rpn(features, imgs.shape[2:], scales)
+        anchors, samples = to_cpu(anchors), []
+        for truth in truths:
+            inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] <= truth.size).all(axis=1)
+            samples.append(sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.5, truth.rng))
+        rows = self._join(samples)
+        chosen = (rows.image, rows.index_in_image)
+        errors = F.softmax_cross_entropy(logits[chosen], rows.label, reduce="no")
+        rpn_losses = [self._box_loss(locs[chosen], rows, self.rpn_sigma), F.sum(errors * rows.weight)]
+
+        rois, rows = self._sample_rois(rois, roi_indices, truths, self.n_rois)
+        mean, std = (xp.asarray(v, np.float32) for v in (model.loc_normalize_mean, model.loc_normalize_std))
+        rows = rows._replace(offsets=(rows.offsets - mean) / std)
+        return rpn_losses + self._head_losses(*model.head(features, rois, rows.image), rows, self.roi_sigma)
+
+
+class FPNTrainChain(_TwoStageChain):
+    """For the Faster R-CNN models with a feature pyramid."""
+
+    def __init__(
+        self, model: Any, n_anchors: Count = 256, n_rois: Count = 512, comm: Communicator = None
+    ) -> None:
+        super().__init__(model, FasterRCNNEncoder(model._min_size, model._max_size), comm)
+        self.n_anchors, self.n_rois = n_anchors, n_rois
+
+    def anchors(self, input_size: Size) -> Array:
+        padded = np.array(round_up(input_size, self.model.stride))
+        grids = [np.ceil(padded * scale).astype(int) for scale in self.model.extractor.scales]
+        return np.vstack([to_cpu(level) for level in self.model.rpn.anchors(grids)])
+
+    def _losses(self, imgs: Any, truths: list[_Truth], scales: list[float]) -> list[Any]:
+        model, xp = self.model, self.xp
+        # ChainerCV's models keep their ImageNet statistics.
+        learning = chainer.config.train and getattr(model, "trains_extractor_statistics", False)
+        with chainer.using_config("train", learning):
+            maps = model.extractor(imgs)
+        locs, logits = model.rpn(maps)
+        levels = model.rpn.anchors(h.shape[2:] for h in maps)
+        anchors, samples = to_cpu(xp.vstack(levels)), []
+        for truth in truths:
+            inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] < truth.size).all(axis=1)
+            samples.append(sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.25, truth.rng))
+        rows = self._join(samples)
+        chosen = (rows.image, rows.index_in_image)
+        errors = F.sigmoid_cross_entropy(F.concat(logits)[chosen], rows.label, reduce="no")
+        rpn_losses = [self._box_loss(F.concat(locs)[chosen], rows, 3), F.sum(errors * rows.weight)]
+
+        proposals = model.rpn.decode(locs, logits, levels, imgs.shape)
+        rois, rows = self._sample_rois(*proposals, truths, self.n_rois)
+        # The head returns its results level by level.
+        rois, numbers = model.bbox_head.distribute(rois, xp.arange(len(rois)))
+        outputs = model.bbox_head(maps, rois, [rows.image[level] for level in numbers])
+        rows = _Rows(*(column[xp.concatenate(numbers)] for column in rows))
+        unit = xp.asarray(np.repeat(model.bbox_head.std, 2), np.float32)
+        return rpn_losses + self._head_losses(*outputs, rows._replace(offsets=rows.offsets / unit), 1)

@@ -1,0 +1,83 @@
+"""ChainerCV's Faster R-CNN on VGG16."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import numpy as np
+from chainercv.links import VGG16
+from chainercv.links.model import faster_rcnn
+
+from chainer_det.config.kinds import Count, NameOrPath, Positive
+from chainer_det.kernels.roi_functions import RoIMaxPool
+from chainer_det.models.faster_rcnn.prediction import TwoStagePrediction
+from chainer_det.models.inputs import trace
+from chainer_det.models.weights import pretrained as sources
+from chainer_det.models.weights import timm
+from chainer_det.models.weights.npz import Arrays
+
+
+class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
+    """ChainerCV's model. `pretrained`: imagenet, voc07, voc0712, timm's VGG16 or a file."""
+
+    stride = 1
+
+    def __init__(
+        self,
+        n_fg_class: Count,
+        pretrained: NameOrPath | None = None,
+        min_size: Count = 600,
+        max_size: Count = 1000,
+        ratios: Sequence[Positive] = (0.5, 1, 2),
+        anchor_scales: Sequence[Positive] = (8, 16, 32),
+    ) -> None:
+        super().__init__(
+            n_fg_class,
+            min_size=min_size,
+            max_size=max_size,
+            ratios=ratios,
+            anchor_scales=anchor_scales,
+            # ChainerCV's own start, a deviation of 0.01, lets the signal die out in 13 layers.
+            vgg_initialW=chainer.initializers.LeCunUniform(),
+        )
+        self.head.__class__ = _CompiledHead
+        trace(self.extractor, 1, 3, 16, 16)
+        self._urls = sources.urls_of(self._models, VGG16._models)
+        if pretrained:
+            self.load_pretrained(pretrained)
+
+    def score_proposals(self, x: chainer.Variable, scale: float) -> tuple[Any, Any, Any]:
+        locs, logits, rois, _ = self(x, [scale])
+        std, mean = (self.xp.asarray(v) for v in (self.loc_normalize_std, self.loc_normalize_mean))
+        return rois, locs.array.reshape(len(rois), self.n_class, 4) * std + mean, logits.array
+
+    def check_pretrained(self, source: str | Path) -> None:
+        sources.require_source(source, list(self._urls))
+
+    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
+        self.check_pretrained(source)
+        trunk = ("extractor/", "head/fc")
+        sources.load_chainercv_model(self, source, self._urls, trunk, self._from_timm, label_names)
+
+    def _from_timm(self, source: str | Path) -> Arrays:
+        arrays = {}
+        for name, (filters, bias) in timm.read_vgg16(source, self.mean).items():
+            hidden = name.startswith("fc")
+            path = f"head/{name}" if hidden else f"extractor/{name}/conv"
+            arrays[f"{path}/W"] = filters.reshape(len(filters), -1) if hidden else filters
+            arrays[f"{path}/b"] = bias
+        return arrays
+
+
+class _CompiledHead(faster_rcnn.VGG16RoIHead):
+    def forward(self, x: chainer.Variable, rois: Any, roi_indices: Any) -> tuple[Any, Any]:
+        if not len(rois):
+            widths = (4 * self.n_class, self.n_class)
+            locs, logits = (chainer.Variable(self.xp.empty((0, n), np.float32)) for n in widths)
+            return locs, logits
+        table = self.xp.hstack([roi_indices[:, None].astype(np.float32), rois[:, [1, 0, 3, 2]]])
+        (pooled,) = RoIMaxPool(self.roi_size, self.roi_size, self.spatial_scale).apply((x, table))
+        h = F.relu(self.fc7(F.relu(self.fc6(pooled))))
+        return self.cls_loc(h), self.score(h)

@@ -1,0 +1,1 @@
+"""The Single Shot MultiBox Detector."""

@@ -1,0 +1,57 @@
+"""What SSD should predict for an image. Runs in the loader's workers."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from chainer.backends.cuda import to_cpu
+
+from chainer_det.data.augment.scene import Scene
+from chainer_det.kernels.boxes import match_one_to_one_first
+from chainer_det.models import boxes
+
+Array = np.ndarray
+
+_INTERPOLATIONS = (
+    cv2.INTER_LINEAR,
+    cv2.INTER_AREA,
+    cv2.INTER_NEAREST,
+    cv2.INTER_CUBIC,
+    cv2.INTER_LANCZOS4,
+)
+
+
+def default_boxes(model: Any) -> Array:
+    """The anchors as corners."""
+    centres, sizes = np.hsplit(to_cpu(model.coder._default_bbox), 2)
+    return np.hstack([centres - sizes / 2, centres + sizes / 2])
+
+
+def offset_scale(model: Any) -> Array:
+    """The unit in which the network predicts offsets."""
+    return np.repeat(model.coder._variance, 2).astype(np.float32)
+
+
+class SSDEncoder:
+    """A scene to square uint8 pixels, and each anchor's offsets and label (0: background)."""
+
+    def __init__(self, model: Any, iou_thresh: float, random_interpolation: bool) -> None:
+        self.insize, self.anchors = model.insize, default_boxes(model)
+        self.iou_thresh, self._unit = iou_thresh, offset_scale(model)
+        self._interpolations = _INTERPOLATIONS if random_interpolation else _INTERPOLATIONS[:1]
+
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        return self.insize, self.insize
+
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+        interpolation = self._interpolations[rng.integers(len(self._interpolations))]
+        pixels, bbox, label = scene.render(self.input_size(scene.size), interpolation)
+        return pixels, *self.encode(bbox, label)
+
+    def encode(self, bbox: Array, label: Array) -> tuple[Array, Array]:
+        matches = match_one_to_one_first(self.anchors, bbox, self.iou_thresh)
+        positive = np.flatnonzero(matches >= 0)
+        offsets, labels = np.zeros(self.anchors.shape, np.float32), np.zeros(len(matches), np.int32)
+        offsets[positive] = boxes.encode(self.anchors[positive], bbox[matches[positive]]) / self._unit
+        labels[positive] = label[matches[positive]] + 1
+        return offsets, labels

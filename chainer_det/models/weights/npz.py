@@ -1,0 +1,108 @@
+"""NPZ files, as `chainer.serializers.load_npz` reads them, written atomically and without pickle.
+
+Our own notes (format version, class names) go into the ZIP comment, which NumPy ignores.
+"""
+
+import contextlib
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+import numpy as np
+
+from chainer_det.errors import RunError, UserError, listing
+from chainer_det.files import atomic_write
+
+Arrays = dict[str, np.ndarray]
+
+WEIGHTS_FORMAT = 1
+_MAX_COMMENT = 0xFFFF
+
+
+class DamagedFile(UserError):
+    """Cut short, corrupted, or not an NPZ file at all."""
+
+
+def arrays_of(thing: Any) -> Arrays:
+    """What `thing.serialize` stores, less None. On the CPU these are the live arrays, not copies."""
+    serializer = chainer.serializers.DictionarySerializer()
+    thing.serialize(serializer)
+    arrays = {key: np.asarray(value) for key, value in serializer.target.items()}
+    return {key: array for key, array in arrays.items() if array.shape or array[()] is not None}
+
+
+def write_npz(path: Path, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any]) -> None:
+    if unsafe := [key for key, array in arrays.items() if array.dtype.hasobject]:
+        raise RunError(f"cannot write {path}: {listing(unsafe)} must be arrays, numbers or text")
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = json.dumps(notes).encode()
+        for key, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def read_npz(path: Path) -> Arrays:
+    """Every array but the pickled ones, which are never loaded."""
+    arrays = {}
+    with _opened(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                try:
+                    array = np.lib.format.read_array(member, allow_pickle=False)
+                except ValueError as error:
+                    if "allow_pickle" in str(error):
+                        continue
+                    raise
+                member.read()  # The checksum is tested at the member's end.
+                arrays[name.removesuffix(".npy")] = array
+    return arrays
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """Empty for a file that another program wrote."""
+    with _opened(path) as archive:
+        notes = json.loads(archive.comment) if archive.comment.startswith(b"{") else {}
+    return notes
+
+
+def require_finite(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    bad = [k for k, a in arrays.items() if a.dtype.kind == "f" and not np.isfinite(a).all()]
+    if bad:
+        raise RunError(
+            f"{path.name} was not written, because training has diverged: {listing(bad, 3)} hold "
+            "non-finite values. Resume with a lower optimizer.lr or with gradient clipping."
+        )
+
+
+def write_weights(path: Path, arrays: Arrays, label_names: Sequence[str]) -> None:
+    require_finite(arrays, path)
+    notes: dict[str, Any] = {"weights_format": WEIGHTS_FORMAT, "label_names": list(label_names)}
+    if len(json.dumps(notes)) > _MAX_COMMENT:
+        del notes["label_names"]  # They are in run.json too.
+    write_npz(path, arrays, notes)
+
+
+def require_known_format(path: Path, found: Any, newest: int) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads up to {newest}; "
+            "upgrade chainer_det"
+        )
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except PermissionError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Corrupt headers fail in a dozen ways.
+        raise DamagedFile(f"{path}: damaged, or not an NPZ file ({error})") from error

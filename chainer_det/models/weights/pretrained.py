@@ -1,0 +1,89 @@
+"""What `pretrained` means for each model: a name, a Hugging Face repository or a file."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import chainercv
+
+from chainer_det.errors import UserError, listing, suggest
+from chainer_det.models.weights import timm
+from chainer_det.models.weights.fitting import load_what_fits, load_whole
+from chainer_det.models.weights.npz import Arrays, read_npz
+
+_CLASS_NAMES = {
+    "voc07": chainercv.datasets.voc_bbox_label_names,
+    "voc0712": chainercv.datasets.voc_bbox_label_names,
+    "coco": chainercv.datasets.coco_bbox_label_names,
+}
+
+logger = logging.getLogger(__name__)
+
+
+def require_source(source: str | Path, names: Sequence[str]) -> None:
+    """Refuse a `pretrained` that is no name, repository or file. Downloads nothing."""
+    if source not in names and not timm.is_hub_name(source) and not Path(source).is_file():
+        raise UserError(f"pretrained: {source} is not a file or a known name{suggest(source, names)}")
+
+
+def load_backbone(backbone: Any, source: str | Path) -> None:
+    """For the backbones of `SSD` and `FasterRCNN`."""
+    if timm.is_timm(source) or source == "imagenet":
+        timm.load_resnet(backbone, backbone.imagenet_weights if source == "imagenet" else source)
+        return
+    arrays = read_npz(Path(source))
+    try:
+        load_whole(backbone, arrays)
+    except UserError as error:
+        raise UserError(f"pretrained: {source}: {error}") from None
+
+
+def require_backbone_source(backbone: Any, source: str | Path) -> None:
+    require_source(source, ["imagenet"])
+    if (timm.is_timm(source) or source == "imagenet") and not hasattr(backbone, "timm_name"):
+        raise UserError(
+            f"pretrained: there are no ImageNet weights for the backbone {type(backbone).__name__}; "
+            "set model.pretrained to null, or to an .npz file of this backbone"
+        )
+
+
+def load_chainercv_model(
+    model: Any,
+    source: str | Path,
+    urls: Mapping[str, str],
+    trunk: tuple[str, ...],
+    from_timm: Callable[[str | Path], Arrays] | None = None,
+    label_names: Sequence[str] | None = None,
+) -> None:
+    """For ChainerCV's five models. Every array whose name starts with `trunk` must be loaded."""
+    if from_timm and timm.is_timm(source):
+        arrays = from_timm(source)
+    else:
+        arrays = read_npz(_download(urls[str(source)]) if source in urls else Path(source))
+    try:
+        fit = load_what_fits(model, arrays, _CLASS_NAMES.get(str(source)), label_names)
+    except UserError as error:
+        raise UserError(f"pretrained: {source}: {error}") from None
+    lacking = [n for n in (*fit.missing, *fit.misshapen) if n.startswith(trunk) and n[-2:] != "/N"]
+    if lacking:
+        raise UserError(f"pretrained: {source} has nothing that fits {listing(lacking)}")
+    logger.info(f"pretrained: {source}: {fit.describe()}")
+
+
+def urls_of(*tables: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """The addresses in ChainerCV's `_models` tables."""
+    return {name: entry["url"] for table in tables for name, entry in table.items()}
+
+
+def _download(url: str) -> Path:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return Path(chainercv.utils.download_model(url))
+    except OSError as error:
+        raise UserError(
+            f"cannot download {url}: {error}\nFetch that file elsewhere and set model.pretrained "
+            "to its path. The VGG16 models also take timm/vgg16.tv_in1k; null trains from scratch."
+        ) from error
