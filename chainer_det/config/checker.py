@@ -98,7 +98,12 @@ class _Checker:
         if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not _names_type(value):
             if not isinstance(value, dict):
                 raise Mismatch
-            return self._keys(value, Section(), _kinds_of(Entry(kind)), place, "key")
+            section = self._keys(value, Section(), _kinds_of(Entry(kind)), place, "key")
+            # Defaults are written out, so that a saved config outlives a change of them.
+            for field in dataclasses.fields(kind):
+                if field.default not in (None, dataclasses.MISSING):
+                    section.setdefault(field.name, field.default)
+            return section
         if kind is Path:
             return self._path(value, True, place)
         if isinstance(kind, type) and kind in TYPE_NAMES:
@@ -186,7 +191,9 @@ class _Checker:
         node.entry = slot.entries[name] if node.built_in else Entry(target)
         node.put("type", name, name_place.origin)
 
-        kinds = _kinds_of(node.entry, slot.context if node.built_in else None)
+        kinds = _kinds_of(
+            node.entry, (*slot.context, *node.entry.wiring) if node.built_in else None
+        )
         for key, kind in slot.builder_keys.items():
             kinds[key] = (kind, key in kinds and kinds[key][1])
         if "ranks" in slot.builder_keys and not node.built_in and "ranks" not in value:

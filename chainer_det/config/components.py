@@ -25,6 +25,7 @@ class Entry:
     target: Callable[..., Any]
     kinds: Mapping[str, Any] = field(default_factory=dict)  # For unannotated arguments.
     aliases: Mapping[str, str] = field(default_factory=dict)  # Config key to argument.
+    wiring: Mapping[str, str] = field(default_factory=dict)  # Argument to `$name`, if they differ.
     ranks: str | None = None  # Where an extension runs: "all" or "main".
 
 
@@ -136,6 +137,7 @@ def _build(node: Component, context: Mapping[str, Any], replaced: dict[str, Any]
     arguments = {}
     if node.built_in:
         arguments = {name: value for name, value in context.items() if node.takes(name)}
+        arguments |= {name: context[source] for name, source in node.entry.wiring.items()}
     for key, value in node.items():
         for_builder = key == "type" or (key in node.slot.builder_keys and not node.takes(key))
         if not for_builder and key not in replaced:

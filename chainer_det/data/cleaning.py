@@ -87,7 +87,9 @@ def _refuse(notes: Annotations, boxes: Array, cause: str) -> None:
     numbers = np.flatnonzero(boxes)
     if len(numbers):
         top, left, bottom, right = notes.bbox[numbers[0]]
-        lines = [f"{notes.where(numbers[0])}: x {left:g} to {right:g}, y {top:g} to {bottom:g}: {cause}"]
+        lines = [
+            f"{notes.where(numbers[0])}: x {left:g} to {right:g}, y {top:g} to {bottom:g}: {cause}"
+        ]
         if len(numbers) > 1:
             others = ", ".join(map(notes.where, numbers[1 : 1 + N_EXAMPLES]))
             lines.append(f"The same holds for {len(numbers) - 1} more, such as {others}")

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Protocol
 
 import chainer
 import numpy as np
@@ -16,9 +16,15 @@ from chainer_det.data.workers import WorkerPool
 from chainer_det.errors import UserError, listing
 from chainer_det.runtime.streams import seed_host_generators, stream
 
-Encoder = Callable[[Scene, np.random.Generator], Any]
-
 logger = logging.getLogger(__name__)
+
+
+class Encoder(Protocol):
+    """A train chain's last step in the loader: from a scene to arrays at the input size."""
+
+    def input_size(self, size: tuple[int, int]) -> tuple[int, int]: ...
+
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> Any: ...
 
 
 class Pipeline:

@@ -65,7 +65,9 @@ class Shapes(DetectionDataset):
         for outline in self._layout(i)[0]:
             y, x = outline.mean(axis=0).astype(int)
             colours = rng.integers(0, 256, (3, 3))
-            colour = colours[np.abs(colours - patches[y * 4 // size, x * 4 // size]).sum(1).argmax()]
+            colour = colours[
+                np.abs(colours - patches[y * 4 // size, x * 4 // size]).sum(1).argmax()
+            ]
             # OpenCV counts from pixel centres; boxes count from pixel edges.
             corners = np.rint((outline[:, ::-1] - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
             cv2.fillPoly(image, [corners], colour.tolist(), cv2.LINE_AA, _SUBPIXEL_BITS)

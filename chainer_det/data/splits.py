@@ -11,9 +11,10 @@ import numpy as np
 
 from chainer_det.config.kinds import Natural, Range
 from chainer_det.data.dataset import DetectionDataset
-from chainer_det.data.findings import Finding, Findings
+from chainer_det.data.findings import N_EXAMPLES, Finding, Findings
 from chainer_det.data.foreign import Foreign, yields_boxes
 from chainer_det.data.names import merge_spellings, name_key
+from chainer_det.data.overlap import shared_images
 from chainer_det.data.views import Joined, Subset, renamed
 from chainer_det.errors import UserError, suggest
 
@@ -39,9 +40,12 @@ class Holdout:
             raise UserError("Holdout needs at least two training images")
         detection = isinstance(dataset, DetectionDataset)
         names = (
-            os.path.basename(dataset.record(i).name) if detection else i for i in range(len(dataset))
+            os.path.basename(dataset.record(i).name) if detection else i
+            for i in range(len(dataset))
         )
-        order = np.argsort([hashlib.sha256(os.fsencode(f"{self.seed} {n}")).hexdigest() for n in names])
+        order = np.argsort(
+            [hashlib.sha256(os.fsencode(f"{self.seed} {n}")).hexdigest() for n in names]
+        )
         n_held = min(max(round(self.fraction * len(dataset)), 1), len(dataset) - 1)
         rest, held = np.sort(order[n_held:]), np.sort(order[:n_held])
         if detection:
@@ -76,6 +80,13 @@ def combine(
         for name, parts in sources.items():
             splits.datasets[name] = chainer.datasets.ConcatenatedDataset(*parts)
             splits.label_names = splits.label_names or tuple(getattr(parts[0], "label_names", ()))
+    train = splits.datasets.get("train")
+    for name, other in splits.datasets.items():
+        if name != "train" and isinstance(train, DetectionDataset):
+            shared = shared_images(train, other)
+            if shared:
+                kind = "images that are in the training data too"
+                splits.findings[name].append(Finding(kind, len(shared), shared[:N_EXAMPLES]))
     for name, holdout in holdouts.items():
         splits.datasets["train"], splits.datasets[name] = holdout.split(splits.datasets["train"])
     return splits
@@ -142,12 +153,18 @@ def _require_known(names: Any, known: Sequence[str], where: str) -> None:
     keys = set(map(name_key, known))
     unknown = [name for name in names if name_key(name) not in keys]
     if unknown:
-        lines = (f"{where}: the data has no class {name!r}{suggest(name, known)}" for name in unknown)
+        lines = (
+            f"{where}: the data has no class {name!r}{suggest(name, known)}" for name in unknown
+        )
         raise UserError("\n".join(lines))
 
 
 def _match_classes(
-    splits: Splits, split: str, part: DetectionDataset, rename: Rename, classes: Sequence[str] | None
+    splits: Splits,
+    split: str,
+    part: DetectionDataset,
+    rename: Rename,
+    classes: Sequence[str] | None,
 ) -> None:
     """Refuse classes that training does not know, unless `classes` leaves them out on purpose."""
     known = {name_key(name): name for name in splits.label_names}

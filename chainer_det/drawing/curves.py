@@ -11,7 +11,11 @@ Curve = Sequence[tuple[float, float]]
 
 
 def plot_curves(
-    curves: Mapping[str, Curve], x_label: str, path: Path, marker: str | None = None, grid: bool = True
+    curves: Mapping[str, Curve],
+    x_label: str,
+    path: Path,
+    marker: str | None = None,
+    grid: bool = True,
 ) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -18,9 +18,7 @@ def sums(a: Array) -> Array:
 
 def sums_and_products(a: Array, b: Array) -> Array:
     """The sums of `a` and of `a * b` for each channel, in float64."""
-    return _reduce(
-        a, 2, lambda rows, out: _sums_and_products(_rows(a)[rows], _rows(b)[rows], *out)
-    )
+    return _reduce(a, 2, lambda rows, out: _sums_and_products(_rows(a)[rows], _rows(b)[rows], *out))
 
 
 def rescale(x: Array, centre: Array, scale: Array, shift: Array) -> Array:

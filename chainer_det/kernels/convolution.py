@@ -88,7 +88,9 @@ def weight_gradient(x: Array, gy: Array, window: Window) -> Array:
         def run(start: int, stop: int) -> None:
             for block in blocks[start:stop]:
                 product = matmul(rows[block].T, _patches(x, window, out_size, block))
-                sums[start] = np.add(sums[start], product, out=product) if start in sums else product
+                sums[start] = (
+                    np.add(sums[start], product, out=product) if start in sums else product
+                )
 
         parallel_for(len(blocks), run)
         total, *others = (sums[start] for start in sorted(sums))
@@ -117,7 +119,9 @@ def _patches(x: Array, window: Window, out_size: Pair, block: slice) -> Array:
 
 
 @inline
-def _corner(pixel: int, out_height: int, out_width: int, window: tuple[int, ...]) -> tuple[int, ...]:
+def _corner(
+    pixel: int, out_height: int, out_width: int, window: tuple[int, ...]
+) -> tuple[int, ...]:
     """The image, top and left of the window for an output pixel."""
     line, column = divmod(pixel, out_width)
     image, row = divmod(line, out_height)

@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import functools
+import logging
 import os
 import tempfile
 from collections.abc import Callable
@@ -10,6 +12,8 @@ from typing import Any
 
 import numba
 from numba.extending import intrinsic
+
+_FIRST_PROCESS = os.getpid()  # Forked workers keep quiet.
 
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, error_model="numpy")
 
@@ -24,6 +28,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     def compile_in_turn(signature: Any) -> Any:
         # Of ranks that start together, one compiles and the others load its result.
+        if not any(lock.parent.glob(f"*.{function.__name__}-*.nbi")):
+            _announce_compiling()
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 fcntl.lockf(stack.enter_context(open(lock, "a")), fcntl.LOCK_EX)
@@ -31,6 +37,12 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     compiled.compile = compile_in_turn
     return compiled
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    if os.getpid() == _FIRST_PROCESS:
+        logging.getLogger(__name__).info("Compiling kernels; later runs on this machine skip this.")
 
 
 def _enable_caching(compiled: Any) -> bool:

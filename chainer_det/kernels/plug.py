@@ -10,7 +10,12 @@ from chainer.functions.activation import relu
 from chainer.functions.connection import convolution_2d, deconvolution_2d, linear
 from chainer.functions.math import basic_math, sum
 from chainer.functions.normalization import batch_normalization
-from chainer.functions.pooling import max_pooling_nd, roi_average_align_2d, roi_pooling_2d, unpooling_2d
+from chainer.functions.pooling import (
+    max_pooling_nd,
+    roi_average_align_2d,
+    roi_pooling_2d,
+    unpooling_2d,
+)
 from chainer.optimizer_hooks import WeightDecay
 from chainer.optimizers import adam, momentum_sgd
 

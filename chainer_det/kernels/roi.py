@@ -144,7 +144,9 @@ def _align(
     for roi in range(len(boxes)):
         for cell in range(n_bins):
             for c in range(first, end):
-                bins[cell * depth + c] = result[(roi * depth + c) * n_bins + cell] if backward else 0
+                bins[cell * depth + c] = (
+                    result[(roi * depth + c) * n_bins + cell] if backward else 0
+                )
         bin_height = max(1.0, boxes[roi, 2] - boxes[roi, 0]) / out_height
         bin_width = max(1.0, boxes[roi, 3] - boxes[roi, 1]) / out_width
         n_y = ratio[0] if ratio[0] else math.ceil(bin_height)

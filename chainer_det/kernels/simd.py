@@ -69,7 +69,9 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def compute(typing_context: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            vectors = [_as_vector(context, builder, *pair) for pair in zip(arguments, signature.args)]
+            vectors = [
+                _as_vector(context, builder, *pair) for pair in zip(arguments, signature.args)
+            ]
             return getattr(builder, instruction)(*vectors, flags=("contract",))
 
         return _VECTOR(left, right), generate

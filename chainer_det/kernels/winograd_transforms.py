@@ -89,7 +89,14 @@ def _inside(origin: int, step: int, length: int) -> tuple[int, int]:
 
 @kernel
 def transform_input(
-    x: Array, tiles: Array, pad_y: int, pad_x: int, step: int, out: Array, plane: int, scratch: Array
+    x: Array,
+    tiles: Array,
+    pad_y: int,
+    pad_x: int,
+    step: int,
+    out: Array,
+    plane: int,
+    scratch: Array,
 ) -> None:
     _, height, width, depth = x.shape
     image, result, half = pointer(x), pointer(out), pointer(scratch)

@@ -18,11 +18,19 @@ class CocoScores(NamedTuple):
     class_ap50: np.ndarray
 
 
-def coco_scores(truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int) -> CocoScores:
+def coco_scores(
+    truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int
+) -> CocoScores:
     """Difficult boxes are treated as crowds: finding them is neither right nor wrong."""
     # Numbered afresh from 1, since COCO's tools take the id 0 for "no match".
     annotations = [
-        {"image_id": image, "category_id": label + 1, "bbox": box, "area": area, "iscrowd": int(crowd)}
+        {
+            "image_id": image,
+            "category_id": label + 1,
+            "bbox": box,
+            "area": area,
+            "iscrowd": int(crowd),
+        }
         for image, truth in enumerate(truths, 1)
         for box, label, area, crowd in zip(
             to_xywh(truth.bbox).tolist(),

@@ -46,7 +46,9 @@ def select_detections(
         rows = np.flatnonzero(score >= score_thresh)
         rows = rows[np.argsort(-score[rows])[:max_candidates]]
         candidates = bbox[rows] if bbox.ndim == 2 else bbox[rows, label + 1]
-        keep = slice(None) if nms_thresh is None else non_maximum_suppression(candidates, nms_thresh)
+        keep = (
+            slice(None) if nms_thresh is None else non_maximum_suppression(candidates, nms_thresh)
+        )
         boxes.append(candidates[keep])
         kept_scores.append(score[rows][keep])
         labels.append(np.full(len(boxes[-1]), label, np.int32))

@@ -37,7 +37,9 @@ def stack_images(images: Sequence[Array], mean: Any, device: Any, size: Size | N
     xp = device.xp
     with chainer.using_device(device):
         # Whole rows at a time: a last axis of length 3 makes NumPy slow.
-        mean_row = device.send(np.tile(np.broadcast_to(np.ravel(mean), 3), width).astype(np.float32))
+        mean_row = device.send(
+            np.tile(np.broadcast_to(np.ravel(mean), 3), width).astype(np.float32)
+        )
         batch = xp.zeros((len(images), height, width * 3), np.float32)
         for padded, image in zip(batch, images):
             rows = device.send(image.reshape(len(image), -1))

@@ -67,7 +67,9 @@ class COCO(AnnotatedImages):
     ) -> None:
         path = Path(annotations).expanduser().absolute()
         folder = ImageFolder(require_folder(images or path.parent))
-        super().__init__(_to_annotations(_parse(path, encoding), path, folder, box_format), **options)
+        super().__init__(
+            _to_annotations(_parse(path, encoding), path, folder, box_format), **options
+        )
 
 
 def _parse(path: Path, encoding: str | None) -> _File:
@@ -142,9 +144,7 @@ def _positions(path: Path, kind: str, ids: list[Id], wanted: list[Id]) -> np.nda
         by_text = {str(id): position for id, position in positions.items()}
         for box in np.flatnonzero(found < 0):
             if str(wanted[box]) not in by_text:
-                raise UserError(
-                    f"{path}: annotations[{box}]: no {kind} has the id {wanted[box]!r}"
-                )
+                raise UserError(f"{path}: annotations[{box}]: no {kind} has the id {wanted[box]!r}")
             found[box] = by_text[str(wanted[box])]
     return found
 
@@ -155,6 +155,8 @@ def _real_categories(categories: list[_Category], label: np.ndarray) -> list[boo
     return [
         bool(is_used)
         or category.id not in (0, "0")
-        or not any(other.supercategory == category.name for other in categories if other is not category)
+        or not any(
+            other.supercategory == category.name for other in categories if other is not category
+        )
         for category, is_used in zip(categories, used)
     ]

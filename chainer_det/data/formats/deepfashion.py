@@ -73,7 +73,9 @@ def _read(root: Path, name: str, n_values: int) -> tuple[Path, Listing]:
     if len(lines) < 2 or not lines[0][1].isdecimal():
         raise UserError(f"{path}:1: expected the number of rows, and then the column names")
     if int(lines[0][1]) != len(lines) - 2:
-        raise UserError(f"{path}:{lines[0][0]}: announces {lines[0][1]} rows, but has {len(lines) - 2}")
+        raise UserError(
+            f"{path}:{lines[0][0]}: announces {lines[0][1]} rows, but has {len(lines) - 2}"
+        )
     if len(lines[1][1].split()) != n_values + 1:
         raise UserError(f"{path}:{lines[1][0]}: expected {n_values + 1} columns, got {lines[1][1]}")
     rows = []

@@ -83,6 +83,8 @@ def _boxes(text: str, where: str) -> list[tuple[float, ...]]:
     groups = [group.split(",") for group in re.findall(_TUPLE, inner)]
     leftover = re.sub(_TUPLE, "", inner).strip(", ")
     if text[:1] + text[-1:] != "[]" or leftover or any(len(group) != 4 for group in groups):
-        raise UserError(f"{where}: expected a list of (top, left, height, width), got {text[:60]!r}")
+        raise UserError(
+            f"{where}: expected a list of (top, left, height, width), got {text[:60]!r}"
+        )
     values = [[number(value, where, "a coordinate") for value in group] for group in groups]
     return [(left, top, left + width, top + height) for top, left, height, width in values]

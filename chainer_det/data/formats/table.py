@@ -35,7 +35,11 @@ _HEADINGS = {
     "crowd": "iscrowd crowd isgroupof",
 }
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_BOX_FORMS = (_CORNERS, ("xmin", "ymin", "width", "height"), ("x_center", "y_center", "width", "height"))
+_BOX_FORMS = (
+    _CORNERS,
+    ("xmin", "ymin", "width", "height"),
+    ("x_center", "y_center", "width", "height"),
+)
 _HEADERLESS = ("image", *_CORNERS, "label")  # keras-retinanet's order.
 _NO_VALUE = ("", "nan", "na", "n/a", "null", "none")
 
@@ -178,7 +182,9 @@ def _find_columns(rows: Rows, given: Mapping[str, int | str]) -> tuple[Row | Non
         first = opening[0][1]
         if all(not cell or is_number(cell) for cell in first[1:5]):
             return None, {role: at for at, role in enumerate(_HEADERLESS)}
-    absent = [n for n in given.values() if isinstance(n, str) and _plain(n) not in map(_plain, cells)]
+    absent = [
+        n for n in given.values() if isinstance(n, str) and _plain(n) not in map(_plain, cells)
+    ]
     if absent:
         raise UserError(f"{rows.path}:{line}: no column {absent[0]!r}{suggest(absent[0], cells)}")
     raise UserError(
@@ -210,7 +216,11 @@ def _require_unambiguous(
 ) -> None:
     headings = [_plain(cell) for cell in cells]
     for role, at in roles.items():
-        if at < len(cells) and headings.count(headings[at]) > 1 and not isinstance(given.get(role), int):
+        if (
+            at < len(cells)
+            and headings.count(headings[at]) > 1
+            and not isinstance(given.get(role), int)
+        ):
             raise UserError(f"{where}: two columns are called {cells[at]!r}")
     others = [cell for at, cell in enumerate(cells) if cell and at not in roles.values()]
     if "label" not in roles and others:

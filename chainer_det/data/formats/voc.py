@@ -58,14 +58,18 @@ class VOC(AnnotatedImages):
 
         notes, mistakes = AnnotationList(), Mistakes()
         described: dict[str, Path] = {}
-        for name in progress(_listed(split_list, names, encoding) if split_list else names, "Reading"):
+        for name in progress(
+            _listed(split_list, names, encoding) if split_list else names, "Reading"
+        ):
             with mistakes.collecting():
                 path = xml_folder / name
                 tree = _read_annotation(path, encoding)
                 file = _find_image(image_folder, name[:-4], tree)
                 if described.setdefault(file, path) != path:
                     raise UserError(f"{path}: describes {file}, and so does {described[file]}")
-                _add_objects(notes, notes.add_image(file, name[:-4], path, _size(path, tree)), path, tree)
+                _add_objects(
+                    notes, notes.add_image(file, name[:-4], path, _size(path, tree)), path, tree
+                )
         mistakes.raise_any()
         if not split_list:
             files = (os.path.join(image_folder.folder, file) for file in image_folder.files)
@@ -162,5 +166,7 @@ def _add_objects(notes: AnnotationList, image: int, path: Path, tree: Element) -
             raise UserError(f"{where}: the <object> has no <{'bndbox' if name else 'name'}>")
         difficult = flag(element.text_of("difficult"), where, "<difficult>")
         for box in boxes:
-            corners = [number(box.text_of(tag), f"{path}:{box.line}", f"<{tag}>") for tag in _CORNERS]
+            corners = [
+                number(box.text_of(tag), f"{path}:{box.line}", f"<{tag}>") for tag in _CORNERS
+            ]
             notes.add_box(image, corners, name, box.line, difficult)

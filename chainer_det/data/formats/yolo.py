@@ -35,7 +35,9 @@ class YOLO(AnnotatedImages):
         path = _find_description(Path(data).expanduser().absolute())
         settings = _read_settings(path)
         names = _class_names(path, settings)
-        files = [file for entry in _entries(path, settings, split) for file in _images_in(entry, path)]
+        files = [
+            file for entry in _entries(path, settings, split) for file in _images_in(entry, path)
+        ]
 
         notes, mistakes, labels = AnnotationList(names), Mistakes(), _LabelFiles()
         for file in progress(list(dict.fromkeys(files)), "Reading"):
@@ -52,7 +54,9 @@ class YOLO(AnnotatedImages):
                 f"{path}: no image of {split!r} has a label file; "
                 f"expected {labels.places(files[0])[0] / Path(files[0]).stem}.txt"
             )
-        orphans = labels.unused() if all(e.is_dir() for e in _entries(path, settings, split)) else []
+        orphans = (
+            labels.unused() if all(e.is_dir() for e in _entries(path, settings, split)) else []
+        )
         if orphans and not options.get("skip_bad_images"):
             title = "the images of these label files are missing; add them, or set `skip_bad_images: true`:"
             raise UserError("\n".join([title, *orphans]))
@@ -193,7 +197,9 @@ def _add_rows(notes: AnnotationList, image: int, path: Path, n_classes: int) -> 
             )
         label = number(fields[0], where, "the class")
         if not label.is_integer() or not 0 <= label < n_classes:
-            raise UserError(f"{where}: the class is {fields[0]}, but `names` has 0 to {n_classes - 1}")
+            raise UserError(
+                f"{where}: the class is {fields[0]}, but `names` has 0 to {n_classes - 1}"
+            )
         values = [number(field, where, "a coordinate") for field in fields[1:]]
         if max(values) >= 2:
             raise UserError(

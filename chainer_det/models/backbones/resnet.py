@@ -10,7 +10,12 @@ import numpy as np
 from chainer_det.models.batch_norm import fix_statistics_of_frozen, set_trainable
 
 _IMAGENET_STD = np.array([58.395, 57.12, 57.375], np.float32)[None, :, None, None]
-_NORM_NAMES = {"gamma": "weight", "beta": "bias", "avg_mean": "running_mean", "avg_var": "running_var"}
+_NORM_NAMES = {
+    "gamma": "weight",
+    "beta": "bias",
+    "avg_mean": "running_mean",
+    "avg_var": "running_var",
+}
 
 
 class _ConvNorm(chainer.Chain):

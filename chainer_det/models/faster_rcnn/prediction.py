@@ -42,7 +42,10 @@ class TwoStagePrediction:
             rois, offsets, logits = map(to_cpu, self.score_proposals(chainer.as_variable(x), scale))
         bbox = boxes.decode(rois[:, None] * np.tile(np.divide(original, size), 2), offsets)
         bbox, label, score = boxes.select_detections(
-            bbox.clip(0, np.tile(original, 2).astype(np.float32)), logits, self.score_thresh, self.nms_thresh
+            bbox.clip(0, np.tile(original, 2).astype(np.float32)),
+            logits,
+            self.score_thresh,
+            self.nms_thresh,
         )
         has_area = clip_boxes(bbox, original)[1]
         return bbox[has_area], label[has_area], score[has_area]

@@ -27,7 +27,9 @@ class _Pyramidal(TwoStagePrediction, fpn.FasterRCNN):
         self.mean = self.extractor.mean
         self.bbox_head.__class__ = _CompiledHead
         maps = trace(self.extractor, 1, 3, 2 * self.stride, 2 * self.stride)
-        rois = self.bbox_head.distribute(np.array([[0, 0, 8, 8]], np.float32), np.zeros(1, np.int32))
+        rois = self.bbox_head.distribute(
+            np.array([[0, 0, 8, 8]], np.float32), np.zeros(1, np.int32)
+        )
         with chainer.no_backprop_mode():
             self.rpn(maps)
             self.bbox_head(maps, *rois)
@@ -67,7 +69,9 @@ class _OnChainerCVResNet(_Pyramidal):
 
     def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
         self.check_pretrained(source)
-        sources.load_chainercv_model(self, source, self._urls, ("extractor/base/",), None, label_names)
+        sources.load_chainercv_model(
+            self, source, self._urls, ("extractor/base/",), None, label_names
+        )
 
 
 class FasterRCNNFPNResNet50(_OnChainerCVResNet, fpn.FasterRCNNFPNResNet50):
@@ -117,7 +121,9 @@ class FasterRCNN(_Pyramidal):
         del head.fc1, head.fc2
         with head.init_scope():
             head.fc1, head.fc2 = L.Linear(hidden), L.Linear(hidden)
-        super().__init__(extractor, rpn, head, None, ["bboxes", "labels", "scores"], min_size, max_size)
+        super().__init__(
+            extractor, rpn, head, None, ["bboxes", "labels", "scores"], min_size, max_size
+        )
         self.stride = round(1 / scales[-2])
         self._complete(pretrained)
 
@@ -142,7 +148,9 @@ class _Pyramid(chainer.Chain):
         init = chainer.initializers.GlorotNormal()
         with self.init_scope():
             self.base = backbone
-            self.inner = chainer.ChainList(*(L.Convolution2D(n, channels, 1, initialW=init) for n in widths))
+            self.inner = chainer.ChainList(
+                *(L.Convolution2D(n, channels, 1, initialW=init) for n in widths)
+            )
             self.outer = chainer.ChainList(
                 *(L.Convolution2D(channels, channels, 3, pad=1, initialW=init) for _ in widths)
             )

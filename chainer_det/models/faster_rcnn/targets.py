@@ -29,7 +29,9 @@ class FasterRCNNEncoder:
     def input_size(self, size: Size) -> Size:
         return fit_short_side(size, self.min_size, self.max_size)[0]
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> tuple[Array, Array, Array, float, int]:
+    def __call__(
+        self, scene: Scene, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array, float, int]:
         size, scale = fit_short_side(scene.size, self.min_size, self.max_size)
         return *scene.render(size), scale, int(rng.integers(1 << 62))
 

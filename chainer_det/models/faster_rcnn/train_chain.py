@@ -102,7 +102,9 @@ class _TwoStageChain(chainer.Chain):
         chosen, samples = [], []
         for i, truth in enumerate(truths):
             candidates = np.vstack([rois[roi_indices == i], truth.bbox])
-            samples.append(sample_proposals(candidates, truth.bbox, truth.label, n_sample, truth.rng))
+            samples.append(
+                sample_proposals(candidates, truth.bbox, truth.label, n_sample, truth.rng)
+            )
             chosen.append(candidates[samples[-1].index])
         return self.device.send(np.vstack(chosen)), self._join(samples)
 
@@ -148,16 +150,25 @@ class FasterRCNNTrainChain(_TwoStageChain):
         anchors, samples = to_cpu(anchors), []
         for truth in truths:
             inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] <= truth.size).all(axis=1)
-            samples.append(sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.5, truth.rng))
+            samples.append(
+                sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.5, truth.rng)
+            )
         rows = self._join(samples)
         chosen = (rows.image, rows.index_in_image)
         errors = F.softmax_cross_entropy(logits[chosen], rows.label, reduce="no")
-        rpn_losses = [self._box_loss(locs[chosen], rows, self.rpn_sigma), F.sum(errors * rows.weight)]
+        rpn_losses = [
+            self._box_loss(locs[chosen], rows, self.rpn_sigma),
+            F.sum(errors * rows.weight),
+        ]
 
         rois, rows = self._sample_rois(rois, roi_indices, truths, self.n_rois)
-        mean, std = (xp.asarray(v, np.float32) for v in (model.loc_normalize_mean, model.loc_normalize_std))
+        mean, std = (
+            xp.asarray(v, np.float32) for v in (model.loc_normalize_mean, model.loc_normalize_std)
+        )
         rows = rows._replace(offsets=(rows.offsets - mean) / std)
-        return rpn_losses + self._head_losses(*model.head(features, rois, rows.image), rows, self.roi_sigma)
+        return rpn_losses + self._head_losses(
+            *model.head(features, rois, rows.image), rows, self.roi_sigma
+        )
 
 
 class FPNTrainChain(_TwoStageChain):
@@ -185,7 +196,9 @@ class FPNTrainChain(_TwoStageChain):
         anchors, samples = to_cpu(xp.vstack(levels)), []
         for truth in truths:
             inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] < truth.size).all(axis=1)
-            samples.append(sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.25, truth.rng))
+            samples.append(
+                sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.25, truth.rng)
+            )
         rows = self._join(samples)
         chosen = (rows.image, rows.index_in_image)
         errors = F.sigmoid_cross_entropy(F.concat(logits)[chosen], rows.label, reduce="no")
@@ -198,4 +211,6 @@ class FPNTrainChain(_TwoStageChain):
         outputs = model.bbox_head(maps, rois, [rows.image[level] for level in numbers])
         rows = _Rows(*(column[xp.concatenate(numbers)] for column in rows))
         unit = xp.asarray(np.repeat(model.bbox_head.std, 2), np.float32)
-        return rpn_losses + self._head_losses(*outputs, rows._replace(offsets=rows.offsets / unit), 1)
+        return rpn_losses + self._head_losses(
+            *outputs, rows._replace(offsets=rows.offsets / unit), 1
+        )

@@ -41,7 +41,12 @@ class _Predicting(ssd.SSD):
         decoded = boxes.decode(default_boxes(self).astype(np.float32), offsets * offset_scale(self))
         for img, bbox, logit in zip(imgs, decoded, logits):
             bbox, label, score = boxes.select_detections(
-                bbox, logit, self.score_thresh, self.nms_thresh, self.max_candidates, self.max_detections
+                bbox,
+                logit,
+                self.score_thresh,
+                self.nms_thresh,
+                self.max_candidates,
+                self.max_detections,
             )
             bbox = bbox * np.tile(np.divide(img.shape[1:], square), 2).astype(np.float32)
             if self.clips_boxes:
@@ -112,7 +117,9 @@ class SSD(_Predicting):
         if sizes is None:
             sizes = [0.1, *np.linspace(0.2, 1.05, n_maps)]
         if len(sizes) != n_maps + 1:
-            raise ValueError(f"sizes needs {n_maps + 1} values: the model has {n_maps} feature maps")
+            raise ValueError(
+                f"sizes needs {n_maps + 1} values: the model has {n_maps} feature maps"
+            )
         multibox = ssd.Multibox(
             n_fg_class + 1, [tuple(aspect_ratios)] * n_maps, chainer.initializers.Normal(0.01)
         )

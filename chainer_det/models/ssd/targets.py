@@ -52,6 +52,8 @@ class SSDEncoder:
         matches = match_one_to_one_first(self.anchors, bbox, self.iou_thresh)
         positive = np.flatnonzero(matches >= 0)
         offsets, labels = np.zeros(self.anchors.shape, np.float32), np.zeros(len(matches), np.int32)
-        offsets[positive] = boxes.encode(self.anchors[positive], bbox[matches[positive]]) / self._unit
+        offsets[positive] = (
+            boxes.encode(self.anchors[positive], bbox[matches[positive]]) / self._unit
+        )
         labels[positive] = label[matches[positive]] + 1
         return offsets, labels

@@ -37,7 +37,9 @@ class SSDTrainChain(chainer.Chain):
     def anchors(self, input_size: tuple[int, int]) -> np.ndarray:
         return self.encoder.anchors
 
-    def converter(self, batch: Sequence[tuple[np.ndarray, ...]], device: Any = None) -> tuple[Any, ...]:
+    def converter(
+        self, batch: Sequence[tuple[np.ndarray, ...]], device: Any = None
+    ) -> tuple[Any, ...]:
         pixels, offsets, labels = zip(*batch)
         imgs = stack_images(pixels, self.model.mean, self.device)
         return imgs, self.device.send(np.stack(offsets)), self.device.send(np.stack(labels))

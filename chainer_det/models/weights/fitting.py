@@ -70,7 +70,9 @@ def load_what_fits(
             fit.missing.append(name)
             continue
         if rows and is_head and their_names and our_names:
-            merged = _merge_rows(name, current, array, len(our_names) + 1, len(their_names) + 1, rows)
+            merged = _merge_rows(
+                name, current, array, len(our_names) + 1, len(their_names) + 1, rows
+            )
             if merged is not None:
                 chosen[name] = merged
                 fit.by_class.append(name)
@@ -118,7 +120,12 @@ def _rows_in_common(theirs: Sequence[str] | None, ours: Sequence[str] | None) ->
 
 
 def _merge_rows(
-    name: str, ours: np.ndarray, theirs: np.ndarray, n_ours: int, n_theirs: int, rows: dict[int, int]
+    name: str,
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    n_ours: int,
+    n_theirs: int,
+    rows: dict[int, int],
 ) -> np.ndarray | None:
     if ours.shape[1:] != theirs.shape[1:] or len(ours) * n_theirs != len(theirs) * n_ours:
         return None

@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 def require_source(source: str | Path, names: Sequence[str]) -> None:
     """Refuse a `pretrained` that is no name, repository or file. Downloads nothing."""
     if source not in names and not timm.is_hub_name(source) and not Path(source).is_file():
-        raise UserError(f"pretrained: {source} is not a file or a known name{suggest(source, names)}")
+        raise UserError(
+            f"pretrained: {source} is not a file or a known name{suggest(source, names)}"
+        )
 
 
 def load_backbone(backbone: Any, source: str | Path) -> None:

@@ -41,7 +41,9 @@ def load_resnet(backbone: Any, source: str | Path) -> None:
     names = {path: name for path in ours if (name := backbone.timm_name(path))}
     unfit = [n for p, n in names.items() if n not in theirs or theirs[n].shape != ours[p].shape]
     # A deeper network of the same width has all that a shallower one needs, and more.
-    unfit += [n for n in theirs if n.endswith("weight") and n[:3] != "fc." and n not in names.values()]
+    unfit += [
+        n for n in theirs if n.endswith("weight") and n[:3] != "fc." and n not in names.values()
+    ]
     if unfit:
         raise UserError(f"{source} is not a {type(backbone).__name__}: see {listing(unfit)}")
     assign(backbone, {path: theirs[name] for path, name in names.items()})

@@ -1,0 +1,106 @@
+"""The command line. Each command's module imports Chainer only once it runs."""
+
+import argparse
+import contextlib
+import importlib.util
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from chainer_det import __version__
+from chainer_det.commands import check, evaluate, info, listing, predict, train
+from chainer_det.errors import RunError, UserError
+from chainer_det.runtime.failure import end_job, guard_job
+from chainer_det.runtime.world import launched_as
+
+_COMMANDS = {
+    "train": train,
+    "check": check,
+    "eval": evaluate,
+    "predict": predict,
+    "list": listing,
+    "info": info,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 2 a mistake of the user's, 1 a failed run."""
+    args = _parse(sys.argv[1:] if argv is None else list(argv))
+    # With --json, everything else goes to standard error, prints of the user's own code too.
+    args.stdout = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr if getattr(args, "json", False) else sys.stdout):
+        _show_messages()
+        try:
+            guard_job()
+            _require_chainer()
+            return _COMMANDS[args.command].run(args) or 0
+        except KeyboardInterrupt:
+            return end_job("Interrupted.", 128 + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), args.stdout.fileno())
+            return end_job("The output was closed.", 1)
+        except (Exception, SystemExit) as error:
+            explained = isinstance(error, UserError | RunError) and not args.debug
+            message = f"error: {error}" if explained else traceback.format_exc().rstrip()
+            return end_job(message, 2 if isinstance(error, UserError) else 1)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "chainer-det", description="Train object detectors on Chainer from a YAML file."
+    )
+    parser.add_argument("--version", action="version", version=f"chainer-det {__version__}")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = choices.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    with contextlib.ExitStack() as quiet:
+        if launched_as()[0] != 0:
+            nowhere = quiet.enter_context(open(os.devnull, "w"))
+            quiet.enter_context(contextlib.redirect_stderr(nowhere))
+            quiet.enter_context(contextlib.redirect_stdout(nowhere))
+        name = parser.parse_known_args(argv)[0].command
+        argv.remove(name)
+        # Intermixed, so that overrides may follow options.
+        args = choices.choices[name].parse_intermixed_args(argv)
+    args.command = name
+    return args
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+def _show_messages() -> None:
+    logger = logging.getLogger("chainer_det")
+    logger.handlers = [_Console() if launched_as()[0] == 0 else logging.NullHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    if hasattr(sys.stdout, "reconfigure"):  # A class name must not crash a plain terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _require_chainer() -> None:
+    """A copy in site-packages takes precedence over ours, and may no longer work."""
+    for name in ("chainer", "chainercv"):
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            spec = importlib.util.find_spec(name)
+            if spec is None:
+                raise UserError(f"{name} is missing; install chainer_det with pip") from error
+            if "_chainer_det_upstream" in str(spec.origin):
+                raise
+            raise UserError(
+                f"the {name} at {spec.origin} hides the one that chainer_det ships, and cannot be "
+                f"imported ({error!r}). Remove it: pip uninstall {name}"
+            ) from error

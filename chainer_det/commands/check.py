@@ -1,0 +1,83 @@
+"""Check a config and its data. Trains and downloads nothing."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from chainer_det.commands import shared
+
+_RARE = 20  # A class with this many times fewer boxes than the commonest is pointed out.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config(parser)
+    shared.add_json(parser)
+    parser.add_argument("--preview", metavar="DIR", type=Path, help="draw samples into this folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    import chainer
+
+    from chainer_det.build import assemble, build_data
+    from chainer_det.data.dataset import DetectionDataset
+    from chainer_det.inference import checking
+    from chainer_det.kernels.plug import use_kernels
+    from chainer_det.runtime.threads import compute_threads
+    from chainer_det.runtime.world import Alone
+    from chainer_det.schema import load_config
+    from chainer_det.training.run_folder import RunFolder
+
+    config = load_config(args.config, args.overrides)
+    splits = build_data(config, Alone())
+    # On the CPU, so that a login node can check a config that is meant for GPUs.
+    context = {"comm": Alone(), "device": chainer.get_device("@numpy"), "run": RunFolder(Path())}
+    with use_kernels("stock", compute_threads(Alone())):
+        updater = assemble(config, splits, context, fresh=True, download=False).updater
+    chain, loader = updater.get_optimizer("main").target, updater.get_iterator("main")
+    loader.batch_after(0)
+
+    report: dict[str, Any] = {"classes": list(splits.label_names), "valid": None}
+    for name, dataset in splits.datasets.items():
+        report[name] = checking.describe_split(dataset, splits.findings.get(name, []))
+    is_detection = isinstance(loader.dataset, DetectionDataset)
+    if is_detection and loader.pipeline.encoder and hasattr(chain, "anchors"):
+        report["anchors"] = checking.describe_anchors(loader.dataset, chain)
+    if args.preview and is_detection:
+        checking.write_previews(loader, args.preview)
+        print(f"Samples are drawn in {args.preview}.")
+    if args.json:
+        shared.print_json(args, report)
+    else:
+        print(_as_text({name: report[name] for name in splits.datasets}, report.get("anchors")))
+
+
+def _as_text(splits: dict[str, Any], anchors: dict[str, Any] | None) -> str:
+    lines = []
+    for name, split in splits.items():
+        if "boxes" not in split:
+            lines.append(f"{name}: {split['images']} examples")
+            continue
+        counts, total = split["boxes"], sum(split["boxes"].values())
+        lines.append(
+            f"{name}: {split['images']} images ({split['images_without_boxes']} without boxes), "
+            f"{total} boxes"
+        )
+        rows = [(label, count, f"{count / max(total, 1):.1%}") for label, count in counts.items()]
+        lines.append(shared.table(rows, "  "))
+        if sides := ", ".join(f"{key} {value:g}" for key, value in split["box_sides"].items()):
+            lines.append(f"  box sides in pixels: {sides}")
+        if absent := [label for label, count in counts.items() if not count]:
+            lines.append(f"  warning: no boxes of {', '.join(absent)}")
+        rare = [label for label, n in counts.items() if 0 < _RARE * n < max(counts.values())]
+        if rare and name == "train":
+            lines.append(f"  warning: few boxes of {', '.join(rare)}, beside the commonest class")
+        for problem in split["problems"]:
+            lines.append(f"  warning: {problem['kind']}: {problem['count']}, such as")
+            lines += [f"    {example}" for example in problem["examples"]]
+    if anchors:
+        lines.append(
+            f"anchors: {anchors['unmatched_share']:.1%} of training boxes have none with an IoU "
+            "of 0.5 or more."
+        )
+        lines += [f"  {anchors['advice']}"] if anchors["advice"] else []
+    return "\n".join([*lines, "The config and the data can be trained on."])

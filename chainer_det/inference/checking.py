@@ -1,0 +1,83 @@
+"""What `check` finds out about a config's data before any training."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chainer_det.data.augment.scene import Scene
+from chainer_det.data.dataset import DetectionDataset, box_areas
+from chainer_det.data.findings import Finding
+from chainer_det.data.loader import Loader
+from chainer_det.drawing.boxes import draw_boxes, save_picture
+from chainer_det.kernels.boxes import best_overlaps
+from chainer_det.runtime.progress import progress
+from chainer_det.runtime.streams import seed_host_generators, stream
+
+MATCH_IOU = 0.5
+MAX_IMAGES_MATCHED = 500
+N_PREVIEWS = 12
+
+
+def describe_split(dataset: Any, findings: list[Finding]) -> dict[str, Any]:
+    report: dict[str, Any] = {"images": len(dataset)}
+    if not isinstance(dataset, DetectionDataset):
+        return report
+    usable = [dataset.usable_boxes(i) for i in progress(range(len(dataset)), "Counting")]
+    bbox, label = map(np.concatenate, zip(*usable))
+    counts = np.bincount(label, minlength=len(dataset.label_names))
+    sides = np.sqrt(box_areas(bbox))
+    quantiles = np.quantile(sides, (0, 0.05, 0.5, 0.95, 1)).tolist() if len(sides) else []
+    return report | {
+        "boxes": dict(zip(dataset.label_names, counts.tolist())),
+        "images_without_boxes": sum(not len(label) for _, label in usable),
+        "box_sides": {
+            k: round(v, 1) for k, v in zip(("min", "p5", "median", "p95", "max"), quantiles)
+        },
+        "problems": [vars(finding) for finding in findings],
+    }
+
+
+def describe_anchors(dataset: DetectionDataset, chain: Any) -> dict[str, Any]:
+    """How many boxes no anchor overlaps well, at the model's input size, and what would help."""
+    indices = np.unique(np.linspace(0, len(dataset) - 1, MAX_IMAGES_MATCHED).astype(int)).tolist()
+    by_size = defaultdict(list)
+    for i in indices:
+        size = dataset.record(i).size
+        input_size = chain.encoder.input_size(size)
+        by_size[input_size].append(
+            dataset.usable_boxes(i)[0] * np.tile(np.divide(input_size, size), 2)
+        )
+    n_boxes, causes = 0, {"small": 0, "large": 0, "shape": 0}
+    for input_size, parts in progress(by_size.items(), "Matching anchors"):
+        bbox, anchors = (
+            np.vstack(parts).astype(np.float32),
+            chain.anchors(input_size).astype(np.float32),
+        )
+        areas = box_areas(bbox[best_overlaps(bbox, anchors)[1] < MATCH_IOU])
+        small, large = areas < box_areas(anchors).min(), areas > box_areas(anchors).max()
+        n_boxes += len(bbox)
+        for cause, mask in (("small", small), ("large", large), ("shape", ~small & ~large)):
+            causes[cause] += int(mask.sum())
+    share = sum(causes.values()) / max(n_boxes, 1)
+    advice = {
+        "small": "Most are smaller than the smallest anchor: enlarge the input (model.insize or "
+        "model.min_size), or shrink the anchors (model.sizes, model.anchor_size).",
+        "large": "Most are larger than the largest anchor: shrink the input or enlarge the anchors.",
+        "shape": "Most fall between the anchors: add aspect ratios (model.aspect_ratios), or use a "
+        "finer map (model.min_stride).",
+    }[max(causes, key=lambda cause: causes[cause])]
+    return {"unmatched_share": share, "advice": advice if share > 0.1 else None}
+
+
+def write_previews(loader: Loader, folder: Path) -> None:
+    """Training images as annotated and as augmented."""
+    dataset, encoder = loader.dataset, loader.pipeline.encoder
+    for i in np.unique(np.linspace(0, len(dataset) - 1, N_PREVIEWS).astype(int)).tolist():
+        rng = stream(loader.order.seed, "sample", 0, i)
+        seed_host_generators(rng)
+        scene = Scene.of(loader.pipeline.augmented(i, rng))
+        size = encoder.input_size(scene.size) if encoder else scene.size
+        for kind, example in (("raw", dataset.load(i)), ("augmented", scene.render(size))):
+            save_picture(draw_boxes(*example, dataset.label_names), folder / f"{i:06}_{kind}.png")

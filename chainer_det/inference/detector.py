@@ -1,0 +1,115 @@
+"""Loads the detector of a run folder. Needs neither the dataset nor a download."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+import numpy as np
+
+from chainer_det.build import build_model, class_context
+from chainer_det.config.checker import check
+from chainer_det.config.inheritance import load_tree
+from chainer_det.config.tree import Place, Section
+from chainer_det.errors import UserError, listing
+from chainer_det.kernels.plug import Kernels, use_kernels
+from chainer_det.models.weights.fitting import load_whole
+from chainer_det.registry import SLOTS
+from chainer_det.runtime.device import DeviceSetting, select_device
+from chainer_det.runtime.threads import compute_threads
+from chainer_det.runtime.world import Alone, Communicator
+from chainer_det.schema import Model
+from chainer_det.training.initial_weights import read_weights
+from chainer_det.training.run_folder import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, read_info
+
+Array = np.ndarray
+
+
+class Detector:
+    """A trained model with its class names. `model` is the Chainer link."""
+
+    def __init__(self, model: Any, info: dict[str, Any], kernels: Kernels, n_threads: int) -> None:
+        self.model = model
+        self.label_names: tuple[str, ...] = tuple(info["label_names"])
+        self.category_ids: dict[str, int | str] = info["category_ids"]
+        self._kernels, self._n_threads = kernels, n_threads
+
+    def predict(self, imgs: Sequence[Array]) -> tuple[list[Array], list[Array], list[Array]]:
+        """CHW RGB images from 0 to 255, to the boxes, labels and scores of each."""
+        with (
+            use_kernels(self._kernels, self._n_threads),
+            chainer.using_config("train", False),
+            chainer.no_backprop_mode(),
+        ):
+            return self.model.predict(imgs)
+
+    def use_preset(self, preset: str) -> None:
+        """ChainerCV's thresholds: "visualize" keeps sure detections, "evaluate" nearly all."""
+        if hasattr(self.model, "use_preset"):
+            self.model.use_preset(preset)
+
+    @property
+    def score_thresh(self) -> float:
+        return self.model.score_thresh
+
+    @score_thresh.setter
+    def score_thresh(self, value: float) -> None:
+        self.model.score_thresh = value
+
+
+def load_detector(
+    run: str | Path, weights: str | Path = "last", device: DeviceSetting = "auto"
+) -> Detector:
+    """The detector of a run folder, with its "last" or "best" weights or those of a file."""
+    return open_detector(Path(run), saved_tree(Path(run), [f"device={device}"]), weights, Alone())
+
+
+def saved_tree(run: Path, overrides: Iterable[str] = ()) -> Section:
+    """The run's config, unchecked: its data may be on another machine, as its GPU may."""
+    read_info(run)
+    return load_tree(run / CONFIG, ["device=auto", *overrides])
+
+
+def checked_key(tree: Section, key: str, kind: Any) -> Any:
+    return check(tree.get(key), kind, SLOTS, Place().child(tree, key))
+
+
+def open_detector(run: Path, tree: Section, weights: str | Path, comm: Communicator) -> Detector:
+    info = read_info(run)
+    kernels, n_threads = checked_key(tree, "kernels", Kernels), compute_threads(comm)
+    device = select_device(checked_key(tree, "device", DeviceSetting), comm)
+    path = _weights_path(run, weights)
+    arrays, names = read_weights(path)
+    if names and list(names) != info["label_names"]:
+        raise UserError(f"{path} is for other classes than {run}: {listing(names, 20)}")
+    context = {"comm": comm, "seed": 0, **class_context(info["label_names"])}
+    generator_state = np.random.get_state()
+    with use_kernels(kernels, n_threads):
+        model = build_model(checked_key(tree, "model", Model), context)
+        if not hasattr(model, "predict"):
+            raise UserError(f"{run}: the model {type(model).__name__} has no `predict` method")
+        if any(param.array is None for param in model.params()):
+            model.predict([np.zeros((3, 256, 256), np.float32)])  # Gives them their shapes.
+    np.random.set_state(generator_state)
+    try:
+        load_whole(model, arrays)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    model.to_device(device)
+    detector = Detector(model, info, kernels, n_threads)
+    detector.use_preset("visualize")
+    return detector
+
+
+def _weights_path(run: Path, weights: str | Path) -> Path:
+    named = {"last": LAST_WEIGHTS, "best": BEST_WEIGHTS}.get(str(weights))
+    if named is None:
+        return (
+            Path(weights)
+            if Path(weights).exists() or not (run / weights).exists()
+            else run / weights
+        )
+    if not (run / named).exists():
+        cause = "was never scored" if named == BEST_WEIGHTS else "stopped before its first snapshot"
+        raise UserError(f"{run} has no {named}: the run {cause}")
+    return run / named

@@ -1,0 +1,95 @@
+"""The keys of a config, and loading one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from chainer_det.config.checker import check
+from chainer_det.config.inheritance import find_config, load_tree
+from chainer_det.config.kinds import Count, InSlot, NameOrPath, Natural, Positive
+from chainer_det.config.tree import IN_CODE, Origin, Place, Section
+from chainer_det.kernels.plug import Kernels
+from chainer_det.registry import SLOTS
+from chainer_det.runtime.device import DeviceSetting
+from chainer_det.training.parameters import Hook, Rule
+from chainer_det.training.run_folder import CONFIG, INFO, read_info
+
+Dataset = Annotated[Any, InSlot("dataset")]
+Model = Annotated[Any, InSlot("model")]
+
+
+@dataclass(frozen=True)
+class DataKeys:
+    train: Dataset | Sequence[Dataset]
+    valid: Dataset | Sequence[Dataset] | None = None
+    test: Dataset | Sequence[Dataset] | None = None
+    classes: Sequence[str] | None = None
+    rename: Mapping[str, str | None] | None = None
+    batch_size: Count = 8
+    workers: Natural = 1
+    augment: Sequence[Annotated[Any, InSlot("augmentation")]] | None = None
+
+
+@dataclass(frozen=True)
+class Keys:
+    stop: tuple[Positive, Literal["iteration", "epoch"]] | Annotated[Any, InSlot("trigger")]
+    model: Model
+    data: DataKeys
+    optimizer: Annotated[Any, InSlot("optimizer")]
+    seed: Natural = 0
+    out: str | None = None
+    weights: NameOrPath | None = None
+    device: DeviceSetting = "auto"
+    communicator: Literal["auto", "naive", "flat", "non_cuda_aware", "pure_nccl"] = "auto"
+    precision: Literal["float32"] = "float32"
+    kernels: Kernels = "fast"
+    parameters: Mapping[str, Rule] | None = None
+    hooks: Sequence[Hook] | None = None
+    train_chain: Annotated[Any, InSlot("train_chain")] | None = None
+    updater: Annotated[Any, InSlot("updater")] | None = None
+    extensions: Mapping[str, Annotated[Any, InSlot("extension")]] | None = None
+
+
+class Config(Section):
+    """A checked config: nested dicts and lists, which may be edited before building."""
+
+    name = "run"  # Names the default `out`.
+    file: Path | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place("", Origin(str(self.file)) if self.file else IN_CODE)
+
+    def where(self, *keys: str) -> Place:
+        place, node = self.place, self
+        for key in keys:
+            place, node = place.child(node, key), node[key]
+        return place
+
+
+def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """Read and check a config file or a bundled config. `overrides` are `key.path=value`."""
+    file = find_config(path)
+    config = Config()
+    config.file = file
+    config.name = read_info(file.parent)["name"] if is_saved_config(file) else file.stem
+    tree = load_tree(file, overrides or ())
+    config.update(tree)
+    config.origins = tree.origins
+    return checked(config)
+
+
+def checked(tree: Mapping[str, Any]) -> Config:
+    """Check `tree`, which may have been written or edited in Python."""
+    config = Config()
+    if isinstance(tree, Config):
+        config.name, config.file = tree.name, tree.file
+    section = check(tree, Keys, SLOTS, config.place)
+    config.update(section)
+    config.origins = section.origins
+    return config
+
+
+def is_saved_config(file: Path) -> bool:
+    return file.name == CONFIG and (file.parent / INFO).is_file()

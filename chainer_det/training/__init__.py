@@ -1,0 +1,1 @@
+"""The updater, and the extensions and triggers of a run."""

@@ -1,0 +1,103 @@
+"""Rules that set hooks, freezing and step sizes for the parameters that they match."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import chainer
+
+from chainer_det.config.kinds import InSlot, NonNegative
+from chainer_det.errors import UserError, listing, suggest
+from chainer_det.models.batch_norm import fix_statistics_of_frozen, set_trainable
+from chainer_det.training.step_size import attribute_name
+
+Hook = Annotated[Any, InSlot("hook")]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`match` holds shell patterns over paths such as `/extractor/conv1_1/W`."""
+
+    match: str | Sequence[str]
+    hooks: Sequence[Hook] | None = None
+    freeze: bool | None = None
+    lr_scale: NonNegative | None = None
+
+    def matches(self, path: str) -> bool:
+        """A link's path matches all under it, and the leading slash may be left out."""
+        patterns = [self.match] if isinstance(self.match, str) else self.match
+        return any(
+            fnmatch.fnmatchcase(spelling, pattern + ending)
+            for pattern in patterns
+            for spelling in (path, path[1:])
+            for ending in ("", "/*")
+        )
+
+
+def named_parameters(chain: chainer.Link, model: chainer.Link) -> dict[str, chainer.Parameter]:
+    """Paths start at the model, or at the train chain for parameters of its own."""
+    in_model = {id(param): path for path, param in model.namedparams()}
+    return {in_model.get(id(param), path): param for path, param in chain.namedparams()}
+
+
+def apply_rules(optimizer: Any, model: chainer.Link, rules: Mapping[str, Rule]) -> None:
+    """For each of hooks, freeze and lr_scale, the last matching rule that sets it wins.
+
+    The keys of `rules` start the messages about them.
+    """
+    params = named_parameters(optimizer.target, model)
+    for where, rule in rules.items():
+        _check(where, rule, params)
+    for path, param in params.items():
+        matching = [rule for rule in rules.values() if rule.matches(path)]
+        freeze = _last(rule.freeze for rule in matching)
+        if freeze is not None:
+            set_trainable(param, not freeze)
+        if not param.requires_grad:
+            param.update_rule.enabled = False
+        for number, hook in enumerate(_last(rule.hooks for rule in matching) or ()):
+            param.update_rule.add_hook(hook, hook_name(hook, number))
+        scale = _last(rule.lr_scale for rule in matching)
+        if scale is not None:
+            name = attribute_name(optimizer, "lr")
+            param.update_rule.hyperparam = _Scaled(param.update_rule.hyperparam, name, scale)
+    if not any(param.requires_grad for param in params.values()):
+        raise UserError("parameters: every parameter is frozen, so there is nothing to train")
+    fix_statistics_of_frozen(optimizer.target)
+
+
+def hook_name(hook: Any, number: int) -> str:
+    """Chainer refuses two hooks of one name."""
+    return f"{number}:{getattr(hook, 'name', type(hook).__name__)}"
+
+
+class _Scaled(chainer.optimizer.Hyperparameter):
+    """Follows its parent, and so the schedules, with one value multiplied."""
+
+    def __init__(self, parent: Any, name: str, scale: float) -> None:
+        super().__init__(parent)
+        self._scaled = (name, scale)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        return value * self._scaled[1] if name == self._scaled[0] else value
+
+
+def _last(values: Iterable[Any]) -> Any:
+    return next((value for value in reversed(list(values)) if value is not None), None)
+
+
+def _check(where: str, rule: Rule, params: Mapping[str, chainer.Parameter]) -> None:
+    for pattern in [rule.match] if isinstance(rule.match, str) else rule.match:
+        if not any(map(Rule(pattern).matches, params)):
+            links = {path[: path.rindex("/")] for path in params}
+            hint = suggest(pattern, [*params, *links])
+            hint = hint if "did you mean" in hint else f"; paths look like {listing(params, 4)}"
+            raise UserError(f"{where}: {pattern!r} matches no parameter{hint}")
+    for hook in rule.hooks or ():
+        if not getattr(hook, "call_for_each_param", False):
+            raise UserError(
+                f"{where}: {type(hook).__name__} acts on the whole model; "
+                "list it under the top-level key `hooks`"
+            )

@@ -1,0 +1,115 @@
+"""Showing a run's progress: a table, a bar and plots. All read the log, and keep no state."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import chainer
+
+from chainer_det.config.kinds import Count
+from chainer_det.training.log_report import find_log
+from chainer_det.training.step_size import attribute_name
+from chainer_det.training.timeline import Timeline
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def observe_lr(optimizer: Any, observation_key: str = "lr") -> Any:
+    """Reports the step size. The log has it as `lr` even without this."""
+    name = attribute_name(optimizer, "lr")
+    return chainer.training.extensions.observe_value(
+        observation_key, lambda _: getattr(optimizer, name)
+    )
+
+
+class PrintReport(chainer.training.Extension):
+    """Prints each new log entry as a row of a table."""
+
+    def __init__(self, entries: Sequence[str] = ("iteration", "epoch", "lr", "main/loss")) -> None:
+        self._widths = {key: max(len(key), 10) for key in entries}
+        self._n_shown = 0
+        self._has_header = False
+
+    def initialize(self, trainer: Any) -> None:
+        self._n_shown = len(find_log(trainer).log)
+
+    def __call__(self, trainer: Any) -> None:
+        log = find_log(trainer).log
+        for entry in log[self._n_shown :]:
+            if not self._has_header:
+                self._print({key: key for key in self._widths})
+                self._has_header = True
+            self._print({k: f"{v:.5g}" if isinstance(v, float) else v for k, v in entry.items()})
+        self._n_shown = len(log)
+
+    def _print(self, cells: dict[str, Any]) -> None:
+        row = "  ".join(f"{cells.get(key, '')!s:{width}}" for key, width in self._widths.items())
+        print(_CLEAR_LINE * sys.stdout.isatty() + row.rstrip(), flush=True)
+
+
+class ProgressBar(chainer.training.Extension):
+    """One self-updating line on a terminal. In a batch log, a plain line every half minute."""
+
+    priority = chainer.training.PRIORITY_READER - 10
+
+    def __init__(self, update_interval: Count = 1, bar_length: Count = 30) -> None:
+        self._update_interval, self._bar_length = update_interval, bar_length
+        self._on_terminal = sys.stdout.isatty()
+        self._first: tuple[int, float] | None = None
+        self._shown_at = 0.0
+
+    def __call__(self, trainer: Any) -> None:
+        iteration, now = trainer.updater.iteration, time.monotonic()
+        if self._first is None:  # The first iteration is slow, and stays out of the estimate.
+            self._first, self._shown_at = (iteration, now), now
+        due = now - self._shown_at > (0.1 if self._on_terminal else 30)
+        if not due or iteration % self._update_interval:
+            return
+        self._shown_at = now
+        speed = (iteration - self._first[0]) / (now - self._first[1])
+        line = f"iteration {iteration}, {speed:.3g}/s"
+        if trainer.stop_trigger.is_bounded:
+            length = Timeline.of(trainer).length
+            left = timedelta(seconds=math.ceil((length - iteration) / speed))
+            line = f"{iteration / length:4.0%} {iteration}/{length}, {speed:.3g}/s, ETA {left}"
+            if self._on_terminal:
+                line = f"[{'#' * (self._bar_length * iteration // length):.<{self._bar_length}}] {line}"
+        print(
+            _CLEAR_LINE * self._on_terminal + line,
+            end="" if self._on_terminal else "\n",
+            flush=True,
+        )
+
+    def finalize(self) -> None:
+        print(_CLEAR_LINE * self._on_terminal, end="", flush=True)
+
+
+class PlotReport(chainer.training.Extension):
+    """Plots `y_keys` from the log."""
+
+    trigger = (0.1, "run")
+
+    def __init__(
+        self,
+        y_keys: str | Sequence[str],
+        x_key: str = "iteration",
+        filename: str = "plot.png",
+        marker: str | None = None,
+        grid: bool = True,
+    ) -> None:
+        self._y_keys = [y_keys] if isinstance(y_keys, str) else y_keys
+        self._x_key, self.filename, self._marker, self._grid = x_key, filename, marker, grid
+
+    def __call__(self, trainer: Any) -> None:
+        from chainer_det.drawing.curves import plot_curves  # Matplotlib is slow to import.
+
+        log = [entry for entry in find_log(trainer).log if self._x_key in entry]
+        curves = {key: [(e[self._x_key], e[key]) for e in log if key in e] for key in self._y_keys}
+        if curves := {key: points for key, points in curves.items() if points}:
+            plot_curves(
+                curves, self._x_key, Path(trainer.out, self.filename), self._marker, self._grid
+            )

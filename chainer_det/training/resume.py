@@ -1,0 +1,143 @@
+"""Choosing the run folder and the snapshot, and carrying a snapshot's state into a trainer."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import chainer
+
+from chainer_det.config.tree import differences
+from chainer_det.errors import UserError, listing
+from chainer_det.models.weights.npz import arrays_of
+from chainer_det.training.run_folder import CONFIG, INFO, RunFolder, read_info
+from chainer_det.training.snapshots import Saved, class_name, read_latest, read_snapshot
+
+LATEST = "latest"
+_MODEL, _OPTIMIZER = "updater/model:main/", "updater/optimizer:main/"
+
+logger = logging.getLogger(__name__)
+
+
+def open_run(
+    out: Path | None, runs: Path, resume: str | Path | None
+) -> tuple[RunFolder, Saved | None]:
+    """Lock the folder to train in, and read the snapshot to go on from.
+
+    Without `out`, new runs go under `runs`.
+    """
+    saved = None
+    if resume == LATEST and out is None:
+        out = max((file.parent for file in runs.glob(f"*/{INFO}")), default=None)
+    elif resume not in (None, LATEST):
+        path = Path(str(resume))
+        saved = read_latest(path) if path.is_dir() else read_snapshot(path)
+        if saved is None:
+            raise UserError(f"{path} holds no snapshot")
+        out = out or saved.path.parent
+    run = RunFolder(out) if out else RunFolder.new_under(runs)
+    run.lock()
+    try:
+        return run, _settle(run, saved, resume == LATEST)
+    except BaseException:
+        run.release()
+        raise
+
+
+def _settle(run: RunFolder, saved: Saved | None, latest: bool) -> Saved | None:
+    has_info = (run.path / INFO).exists()
+    if (run.path / CONFIG).exists() and not has_info:
+        raise UserError(
+            f"out: {run.path} has a {CONFIG} that is not a run's; choose another folder"
+        )
+    if latest:
+        saved = read_latest(run.path)
+        if saved is None:
+            logger.info(f"There is no snapshot in {run.path}; starting afresh.")
+            return None
+    if saved and (
+        saved.path.parent.samefile(run.path)
+        or (has_info and read_info(run.path)["id"] == saved.run_id)
+    ):
+        run.id = saved.run_id
+    elif run.results():
+        raise UserError(
+            f"{run.path} already holds a run. Continue it with `--resume latest`, "
+            "or set another `out`."
+        )
+    return saved
+
+
+def require_compatible(saved: Saved, config: dict[str, Any], label_names: Sequence[str]) -> None:
+    """Refuse the edits that cannot hold and that show without building the model."""
+    old, old_names = saved.experiment["config"], saved.experiment["label_names"]
+    problems = [
+        f"{key}.type: {old[key]['type']} -> {config[key]['type']}"
+        for key in ("model", "optimizer")
+        if old[key]["type"].rpartition(":")[2] != config[key]["type"].rpartition(":")[2]
+    ]
+    if list(label_names) != old_names:
+        problems.append(f"the classes: {listing(old_names, 30)} -> {listing(label_names, 30)}")
+    _refuse(saved, problems)
+
+
+def restore(trainer: Any, saved: Saved, config: dict[str, Any]) -> None:
+    """Load the snapshot, and say what the config has changed since."""
+    changes = {
+        key: f"{key}: {_show(old)} -> {_show(new)}"
+        for key, old, new in differences(saved.experiment["config"], config)
+    }
+    optimizer = trainer.updater.get_optimizer("main")
+    ours = {key: array.shape for key, array in arrays_of(optimizer.target).items()}
+    theirs = {
+        k.removeprefix(_MODEL): a.shape for k, a in saved.arrays.items() if k.startswith(_MODEL)
+    }
+    if ours != theirs:
+        shapes = [
+            f"{key} {old or 'absent'} -> {new or 'absent'}"
+            for key, old, new in differences(theirs, ours)
+        ]
+        edits = [text for key, text in changes.items() if key.startswith(("model.", "train_chain"))]
+        _refuse(saved, [*edits, f"the model's shape: {listing(shapes, 3)}"])
+
+    logger.info(f"Resuming from {saved.path} at iteration {saved.iteration}.")
+    if changes:
+        logger.info("\n  ".join(["The config has changed since:", *changes.values()]))
+    state = chainer.serializers.NpzDeserializer(saved.arrays, strict=False)
+    trainer.updater.serialize(state["updater"])
+    for path, param in optimizer.target.namedparams():
+        had_state = f"{_OPTIMIZER}{path[1:]}/t" in saved.arrays and param.update_rule.t > 0
+        if had_state and param.update_rule.state is None:
+            edits = [text for key, text in changes.items() if key.startswith("optimizer.")]
+            _refuse(saved, [*edits, "the kind of state that the optimizer keeps"])
+    trainer.stop_trigger.serialize(state["stop_trigger"])
+    trainer._snapshot_elapsed_time = state("_snapshot_elapsed_time", 0.0)
+    _restore_extensions(trainer, state, saved.experiment["extensions"])
+
+
+def _restore_extensions(trainer: Any, state: Any, old_classes: dict[str, str]) -> None:
+    """A new extension starts blank, unless it only renames one that is gone."""
+    gone = {kind: name for name, kind in old_classes.items() if name not in trainer._extensions}
+    for name, entry in trainer._extensions.items():
+        kind = class_name(entry.extension)
+        old_name = name if old_classes.get(name) == kind else gone.pop(kind, None)
+        for part, folder in (
+            (entry.extension, "extensions"),
+            (entry.trigger, "extension_triggers"),
+        ):
+            if old_name and hasattr(part, "serialize"):
+                part.serialize(state[folder][old_name])
+
+
+def _refuse(saved: Saved, problems: list[str]) -> None:
+    if problems:
+        raise UserError(
+            "\n  ".join([f"cannot resume {saved.path}, because this has changed:", *problems])
+            + f"\nTo start a new run from what still fits, use `weights: {saved.path}` and a new "
+            "`out` instead of --resume."
+        )
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False).replace('"', "")

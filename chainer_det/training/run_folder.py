@@ -1,0 +1,180 @@
+"""A run's folder. Only rank 0 touches it."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import logging
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import chainer
+import chainercv
+
+from chainer_det.config.components import components_in
+from chainer_det.config.tree import plain
+from chainer_det.config.yaml_text import dump
+from chainer_det.errors import UserError
+from chainer_det.files import PARTIAL_SUFFIX, atomic_write, read_text, write_text
+from chainer_det.models.weights.npz import require_known_format
+
+RUN_FORMAT = 1
+CONFIG, INFO, LAST_WEIGHTS, BEST_WEIGHTS = "config.yaml", "run.json", "model.npz", "best.npz"
+_LOCK = ".lock"
+_RESULTS = ("log", LAST_WEIGHTS, BEST_WEIGHTS, "snapshot_iter_*")
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = uuid.uuid4().hex
+        self.experiment: dict[str, Any] = {}  # The config and the class names, for snapshots.
+        self._lock: int | None = None
+
+    @classmethod
+    def new_under(cls, parent: Path) -> "RunFolder":
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        for number in range(1, 1000):
+            path = parent / (stamp if number == 1 else f"{stamp}_{number:03}")
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise UserError(f"cannot create {path}: {error.strerror}; set `out`") from error
+            return cls(path)
+        raise UserError(f"cannot find a free name in {parent}; set `out`")
+
+    def results(self) -> list[Path]:
+        return [file for pattern in _RESULTS for file in sorted(self.path.glob(pattern))]
+
+    def lock(self) -> None:
+        """Held until `release`, or until the process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UserError(f"out: cannot write in {self.path}: {error.strerror}") from error
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                os.close(descriptor)
+                raise UserError(
+                    f"{self.path} is in use by another training process; stop it, or set another `out`"
+                ) from None
+            logger.warning(
+                f"{self.path} cannot be locked, so a second run there would go unnoticed."
+            )
+        self._lock = descriptor
+        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+
+    def release(self) -> None:
+        """Unlock the folder, and remove it if nothing was ever written there."""
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                if os.listdir(self.path) == [_LOCK]:
+                    (self.path / _LOCK).unlink()
+                    self.path.rmdir()
+            os.close(self._lock)
+            self._lock = None
+
+    def set_results_aside(self) -> None:
+        """Before starting afresh where an earlier attempt left files but no usable snapshot."""
+        if results := self.results():
+            aside = RunFolder.new_under(self.path / "earlier").path
+            for file in (*results, self.path / CONFIG, self.path / INFO):
+                with contextlib.suppress(FileNotFoundError):
+                    (shutil.move if file in results else shutil.copy)(file, aside / file.name)
+            logger.info(f"Moved the earlier attempt's files to {aside}.")
+
+    def describe(
+        self, config: Any, name: str, label_names: Sequence[str], category_ids: Mapping[str, Any]
+    ) -> None:
+        """Write `run.json` and `config.yaml`, and copy the user's sources."""
+        saved = saved_form(config)
+        self.experiment = {"config": saved, "label_names": list(label_names)}
+        packages = {n: metadata.version(n) for n in ("chainer_det", "numpy", "numba")}
+        info = {
+            "format_version": RUN_FORMAT,
+            "id": self.id,
+            "name": name,
+            "label_names": list(label_names),
+            "category_ids": dict(category_ids),
+            "versions": {
+                "python": sys.version.split()[0],
+                "chainer": chainer.__version__,
+                "chainercv": chainercv.__version__,
+                **packages,
+            },
+            "command": sys.argv,
+        }
+        write_text(self.path / INFO, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
+        for source, copy in _own_sources(config).items():
+            content = source.read_bytes()
+            with atomic_write(self.path / copy) as file:
+                file.write(content)
+        write_text(self.path / CONFIG, dump(saved))
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    path = folder / INFO
+    if not path.is_file():
+        runs = sorted(file.parent for file in folder.glob(f"*/{INFO}"))
+        hint = f"; did you mean {runs[-1]}?" if runs else ""
+        problem = f"it has no {INFO}" if folder.is_dir() else "no such folder"
+        raise UserError(f"{folder} is not a run folder: {problem}{hint}")
+    try:
+        info = json.loads(read_text(path, 100))
+        require_known_format(path, info["format_version"], RUN_FORMAT)
+        info["label_names"] = list(info["label_names"])
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UserError(f"{path}: damaged ({error!r})") from error
+    return info
+
+
+def saved_form(config: Any) -> dict[str, Any]:
+    """Without `out`, so that the folder can move, and training from it starts a new run."""
+    saved = plain(config)
+    saved.pop("out", None)
+    _point_at_copies(saved, _own_sources(config))
+    return saved
+
+
+def _own_sources(config: Any) -> dict[Path, str]:
+    """The user's `file.py` sources and the modules beside them in use, with their copies' names."""
+    named = [c["type"].rpartition(":")[0] for c in components_in(config) if ".py:" in c["type"]]
+    copies: dict[Path, str] = {}
+    for path in map(Path, dict.fromkeys(named)):
+        name = path.name
+        while name in copies.values():
+            name = f"_{name}"
+        copies[path] = name
+    folders = {path.parent for path in copies}
+    for name, module in list(sys.modules.items()) if folders else ():
+        file = Path(vars(module).get("__file__") or "") if hasattr(module, "__dict__") else Path()
+        if (
+            file.parent in folders
+            and file.name == f"{name}.py"
+            and file.name not in copies.values()
+        ):
+            copies[file] = file.name
+    return copies
+
+
+def _point_at_copies(tree: Any, copies: Mapping[Path, str]) -> None:
+    if isinstance(tree, dict) and ".py:" in str(tree.get("type")):
+        path, _, attribute = tree["type"].rpartition(":")
+        tree["type"] = f"{copies.get(Path(path), path)}:{attribute}"
+    for item in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        _point_at_copies(item, copies)

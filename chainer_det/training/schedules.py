@@ -1,0 +1,213 @@
+"""Schedules: an optimizer's settings as functions of the iteration.
+
+A setting is its one curve (by default, its configured value) times all its factors. After `t`
+updates each is evaluated at `t`, and governs update `t + 1`.
+"""
+
+import abc
+import bisect
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import chainer
+
+from chainer_det.config.kinds import NonNegative, Positive, Share
+from chainer_det.errors import UserError
+from chainer_det.training.step_size import attribute_name, step_size_name
+from chainer_det.training.timeline import Moment, Span, Timeline
+from chainer_det.training.triggers import PlannedTrigger, Trigger, as_trigger
+
+EVERY_ITERATION: Span = (1, "iteration")
+
+logger = logging.getLogger(__name__)
+
+
+class Schedule(chainer.training.Extension, abc.ABC):
+    priority = chainer.training.PRIORITY_READER - 50  # After the rate in use has been logged.
+    is_curve = False
+
+    def __init__(self, attr: str, trigger: Any) -> None:
+        self.attr, self.steps = attr, as_trigger(trigger)
+        if not isinstance(self.steps, PlannedTrigger):
+            raise ValueError(
+                "a schedule's trigger must be computable from the iteration: "
+                "an interval or a ManualScheduleTrigger"
+            )
+        self.setting: Setting | None = None
+
+    @abc.abstractmethod
+    def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
+        """A curve's value, or a factor. `base` is the configured value."""
+
+    def at(self, timeline: Timeline, iteration: int, base: float) -> float:
+        """As `evaluate`, but holding still between the trigger's firings."""
+        count = self.steps.count(timeline, iteration)
+        if iteration and self.steps.count(timeline, iteration - 1) == count:
+            iteration = bisect.bisect_left(
+                range(iteration), count, key=lambda t: self.steps.count(timeline, t)
+            )
+        return self.evaluate(timeline, iteration, base)
+
+    def attach(self, optimizer: Any) -> None:
+        """Join the other schedules of the same setting."""
+        name = attribute_name(optimizer, self.attr)
+        if name == "alpha" != step_size_name(optimizer):
+            logger.warning(f"{type(optimizer).__name__}'s `alpha` is not its step size; `lr` is.")
+        settings = vars(optimizer).setdefault("scheduled_settings", {})
+        self.setting = settings.setdefault(name, Setting(optimizer, name))
+        self.setting.add(self)
+
+    def initialize(self, trainer: Any) -> None:
+        if self.setting is None:
+            self.attach(trainer.updater.get_optimizer("main"))
+        self(trainer)
+
+    def __call__(self, trainer: Any) -> None:
+        assert self.setting
+        self.setting.apply(Timeline.of(trainer), trainer.updater.iteration)
+
+
+class Setting:
+    """One attribute of an optimizer, with its configured value and its schedules."""
+
+    def __init__(self, optimizer: Any, name: str) -> None:
+        self._optimizer, self._name, self._base = optimizer, name, getattr(optimizer, name)
+        self._curve: Schedule | None = None
+        self._factors: list[Schedule] = []
+
+    def add(self, schedule: Schedule) -> None:
+        if not schedule.is_curve:
+            self._factors.append(schedule)
+        elif self._curve is None:
+            self._curve = schedule
+        else:
+            raise UserError(
+                f"`{schedule.attr}` already follows the curve {type(self._curve).__name__} "
+                f"(extensions.{self._curve.name}); remove one with `null`"
+            )
+
+    def value(self, timeline: Timeline, iteration: int) -> float:
+        value = self._curve.at(timeline, iteration, self._base) if self._curve else self._base
+        return value * math.prod(f.at(timeline, iteration, self._base) for f in self._factors)
+
+    def apply(self, timeline: Timeline, iteration: int) -> None:
+        setattr(self._optimizer, self._name, self.value(timeline, iteration))
+
+
+class ExponentialShift(Schedule):
+    """A factor: `rate` for each firing of the trigger, until the value reaches `target`."""
+
+    def __init__(
+        self,
+        rate: NonNegative,
+        attr: str = "lr",
+        target: NonNegative | None = None,
+        trigger: Trigger = EVERY_ITERATION,
+    ) -> None:
+        super().__init__(attr, trigger)
+        self.rate, self.target = rate, target
+
+    def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
+        try:
+            factor = float(self.rate) ** self.steps.count(timeline, iteration)
+        except OverflowError:
+            factor = math.inf
+        if self.target is None or not base:
+            return factor
+        limit = self.target / base
+        return max(factor, min(limit, 1)) if self.rate < 1 else min(factor, max(limit, 1))
+
+
+class Warmup(Schedule):
+    """A factor that rises from `start_factor` to 1 over `length`: linearly, or with a `power`."""
+
+    def __init__(
+        self,
+        length: Moment = (500, "iteration"),
+        start_factor: Share = 0.001,
+        power: Positive = 1,
+        attr: str = "lr",
+        trigger: Trigger = EVERY_ITERATION,
+    ) -> None:
+        super().__init__(attr, trigger)
+        self.length, self.start_factor, self.power = length, start_factor, power
+
+    def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
+        progress = _progress(iteration, 0, timeline.iteration_at(*self.length))
+        return self.start_factor + (1 - self.start_factor) * progress**self.power
+
+
+class _Decay(Schedule):
+    """From the configured value at `offset` to `target` at `until`."""
+
+    is_curve = True
+
+    def __init__(self, attr: str, trigger: Any, target: float, offset: Moment, until: Span) -> None:
+        super().__init__(attr, trigger)
+        self.target, self.offset, self.until = target, offset, until
+
+    @abc.abstractmethod
+    def remaining(self, progress: float) -> float:
+        """The share of the way from the target back to the start."""
+
+    def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
+        start, end = timeline.iteration_at(*self.offset), timeline.iteration_at(*self.until)
+        return self.target + (base - self.target) * self.remaining(_progress(iteration, start, end))
+
+
+class PolynomialShift(_Decay):
+    """A curve: `target + (start - target) * (1 - progress) ** power`."""
+
+    def __init__(
+        self,
+        power: Positive = 0.9,
+        target: float = 0,
+        offset: Moment = (0, "iteration"),
+        until: Span = (1, "run"),
+        attr: str = "lr",
+        trigger: Trigger = EVERY_ITERATION,
+    ) -> None:
+        super().__init__(attr, trigger, target, offset, until)
+        self.power = power
+
+    def remaining(self, progress: float) -> float:
+        return (1 - progress) ** self.power
+
+
+class CosineAnnealing(_Decay):
+    """A curve: half a cosine, down to `minimum`."""
+
+    def __init__(
+        self,
+        minimum: float = 0,
+        offset: Moment = (0, "iteration"),
+        until: Span = (1, "run"),
+        attr: str = "lr",
+        trigger: Trigger = EVERY_ITERATION,
+    ) -> None:
+        super().__init__(attr, trigger, minimum, offset, until)
+
+    def remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class ManualShift(Schedule):
+    """A curve: the next of `values` at each firing of the trigger."""
+
+    is_curve = True
+
+    def __init__(self, values: Sequence[float], trigger: Trigger, attr: str = "lr") -> None:
+        super().__init__(attr, trigger)
+        n_points = len(getattr(self.steps, "points", values))
+        if n_points != len(values):
+            raise ValueError(f"there are {len(values)} values for {n_points} points")
+        self.values = values
+
+    def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
+        return [base, *self.values][min(self.steps.count(timeline, iteration), len(self.values))]
+
+
+def _progress(iteration: int, start: int, end: int) -> float:
+    return 1.0 if iteration >= end else max(iteration - start, 0) / max(end - start, 1)

@@ -1,0 +1,30 @@
+"""What holds for the process while a trainer runs, and only then."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import chainer
+
+
+class Scope(chainer.training.Extension):
+    """Enters `contexts` when training starts, and leaves them when it ends.
+
+    In between, it has the stop trigger decide: after the evaluators and before the writers.
+    """
+
+    priority = chainer.training.PRIORITY_WRITER - 50
+
+    def __init__(self, *contexts: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._contexts = contexts
+        self._stack = contextlib.ExitStack()
+
+    def initialize(self, trainer: Any) -> None:
+        for context in self._contexts:
+            self._stack.enter_context(context())
+
+    def __call__(self, trainer: Any) -> None:
+        trainer.stop_trigger.decide(trainer)
+
+    def finalize(self) -> None:
+        self._stack.close()

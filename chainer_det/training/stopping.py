@@ -1,0 +1,72 @@
+"""When a run ends: at its length, on a condition, or on a signal. All ranks agree."""
+
+from typing import Any
+
+import chainer
+
+from chainer_det.runtime.signals import StopRequest
+from chainer_det.runtime.world import Communicator, all_gather
+from chainer_det.training.timeline import Timeline
+from chainer_det.training.triggers import IntervalTrigger, Wrapping, as_trigger
+
+_NEVER = (1 << 62, "iteration")
+
+
+class Stop(Wrapping):
+    """The trainer's stop trigger. `stop` is `[length, unit]`, or a trigger that ends the run."""
+
+    def __init__(self, stop: Any, comm: Communicator) -> None:
+        stop = as_trigger(stop)
+        if isinstance(stop, IntervalTrigger):
+            self._length, stop = (stop.period, stop.unit), None
+        else:
+            self._length = getattr(stop, "get_training_length", lambda: _NEVER)()
+        super().__init__(stop)
+        self._comm = comm
+        self.request = StopRequest()
+        self.signal = 0  # The one that any rank has received.
+        self.stopped_early = False
+        # Evaluators, and those that ran in the last iteration only because it is the last.
+        self.evaluators: list[Any] = []
+        self.unscheduled: set[str] = set()
+
+    @property
+    def is_bounded(self) -> bool:
+        return self._length != _NEVER
+
+    def get_training_length(self) -> tuple[float, str]:
+        return self._length
+
+    def is_finished(self, trainer: Any) -> bool:
+        early = self.stopped_early or getattr(self.trigger, "exhausted", False)
+        return early or trainer.updater.iteration >= Timeline.of(trainer).length
+
+    def __call__(self, trainer: Any) -> bool:
+        return bool(self.signal) or self.is_finished(trainer)
+
+    def decide(self, trainer: Any) -> None:
+        """Runs after the evaluators and before the extensions that write files."""
+        early = self.trigger is not None and bool(self.trigger(trainer))
+        votes = all_gather(self._comm, (early, self.request.signal))
+        self.stopped_early = any(early for early, _ in votes)
+        self.signal = max(signal for _, signal in votes)
+        for evaluator in self.evaluators if self.is_finished(trainer) else ():
+            if not any(key.startswith(f"{evaluator.name}/") for key in trainer.observation):
+                self.unscheduled.add(evaluator.name)
+                evaluator(trainer)
+
+
+class OrAtEnd(Wrapping):
+    """Fires in a run's last iteration too and, with `interrupted`, when a signal stops it."""
+
+    def __init__(self, trigger: Any, interrupted: bool = False) -> None:
+        super().__init__(trigger)
+        self._interrupted = interrupted
+
+    def __call__(self, trainer: Any) -> bool:
+        fired = self.trigger is not None and self.trigger(trainer)
+        return fired or (trainer.stop_trigger(trainer) if self._interrupted else is_last(trainer))
+
+
+def is_last(trainer: chainer.training.Trainer) -> bool:
+    return trainer.stop_trigger.is_finished(trainer)

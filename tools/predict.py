@@ -1,0 +1,8 @@
+"""The same as `chainer-det predict`."""
+
+import sys
+
+from chainer_det.commands import main
+
+if __name__ == "__main__":
+    sys.exit(main(["predict", *sys.argv[1:]]))
