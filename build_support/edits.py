@@ -12,7 +12,7 @@ class Edit(NamedTuple):
     file: str
     pattern: str
     replacement: str
-    count: int = 1
+    n_matches: int = 1
 
 
 FCIS = "chainercv/experimental/links/model/fcis"
@@ -121,9 +121,9 @@ def apply_edits(root: Path) -> None:
     for edit in EDITS:
         path = root / edit.file
         text, count = re.subn(edit.pattern, edit.replacement, path.read_text("utf-8"))
-        if count != edit.count:
+        if count != edit.n_matches:
             raise SystemExit(
-                f"{edit.file}: {edit.pattern!r} matched {count} times, expected {edit.count}"
+                f"{edit.file}: {edit.pattern!r} matched {count} times, expected {edit.n_matches}"
             )
         path.write_text(text, "utf-8")
     for name, text in NEW_FILES.items():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -136,14 +137,14 @@ def assemble(
     if fresh:
         on_main(comm, lambda: load_initial_weights(config, model, splits.label_names, download))
     if fresh and comm.size > 1:
-        assign(chain, comm.bcast_obj(arrays_of(chain) if comm.rank == 0 else None))
+        assign(chain, on_main(comm, lambda: arrays_of(chain)))
     chain.to_device(context["device"])
     context["optimizer"] = build_optimizer(config, context)
     share_statistics(chain, comm)
     stop = Stop(instantiate(config["stop"], context), comm)
-    trainer = chainer.training.Trainer(
-        build_updater(config, context), stop, str(context["run"].path)
-    )
+    # A trainer creates its folder, and other ranks than the first may not share its disk.
+    out = str(context["run"].path) if comm.rank == 0 else os.devnull
+    trainer = chainer.training.Trainer(build_updater(config, context), stop, out)
     add_extensions(trainer, config.get("extensions") or {}, context)
     return trainer
 

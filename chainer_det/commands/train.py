@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume",
         metavar="SNAPSHOT",
-        help="continue from a snapshot; `latest` takes the newest, or starts afresh if there is none",
+        help="a snapshot, or `latest`: the newest, or a fresh start if there is none",
     )
 
 

@@ -132,6 +132,9 @@ class _Checker:
                 return self._fit(value, member, place)
             except Mismatch:
                 continue
+            except UserError:
+                if get_origin(member) is not Literal or set(members) <= {member, type(None)}:
+                    raise
         raise Mismatch
 
     def _list(self, value: Any, origin: Any, args: tuple[Any, ...], place: Place) -> Items:

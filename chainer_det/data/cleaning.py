@@ -98,7 +98,7 @@ def _refuse(notes: Annotations, boxes: Array, cause: str) -> None:
 
 def _settle_inverted(notes: Annotations, inverted: Inverted) -> Annotations:
     first, second = notes.bbox[:, :2], notes.bbox[:, 2:]
-    wrong = (second < first).any(axis=1)
+    wrong = (second[:, 0] < first[:, 0]) | (second[:, 1] < first[:, 1])
     if not wrong.any():
         return notes
     if inverted == "error":

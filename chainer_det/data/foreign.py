@@ -92,5 +92,6 @@ class Foreign(DetectionDataset):
             name, values = name.replace("crowded", "crowd"), np.asarray(values)
             is_flag = name in ("difficult", "crowd") and values.dtype == bool
             if (is_flag or name == "area") and values.shape == label.shape:
-                record = replace(record, **{name: values})
+                changes: dict[str, Any] = {name: values}
+                record = replace(record, **changes)
         return pixels, record.only(has_area)

@@ -134,7 +134,8 @@ class Loader(chainer.dataset.Iterator):
             ):
                 if old != new:
                     logger.info(
-                        f"Changed {what}: {old} -> {new}; going on from epoch {self.epoch_detail:.2f}."
+                        f"Changed {what}: {old} -> {new}; "
+                        f"going on from epoch {self.epoch_detail:.2f}."
                     )
 
     def finalize(self) -> None:

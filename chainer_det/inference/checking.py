@@ -64,9 +64,9 @@ def describe_anchors(dataset: DetectionDataset, chain: Any) -> dict[str, Any]:
     advice = {
         "small": "Most are smaller than the smallest anchor: enlarge the input (model.insize or "
         "model.min_size), or shrink the anchors (model.sizes, model.anchor_size).",
-        "large": "Most are larger than the largest anchor: shrink the input or enlarge the anchors.",
-        "shape": "Most fall between the anchors: add aspect ratios (model.aspect_ratios), or use a "
-        "finer map (model.min_stride).",
+        "large": "Most are larger than the largest anchor: shrink the input or enlarge anchors.",
+        "shape": "Most fall between the anchors: add aspect ratios (model.aspect_ratios), "
+        "or use a finer map (model.min_stride).",
     }[max(causes, key=lambda cause: causes[cause])]
     return {"unmatched_share": share, "advice": advice if share > 0.1 else None}
 
@@ -79,5 +79,10 @@ def write_previews(loader: Loader, folder: Path) -> None:
         seed_host_generators(rng)
         scene = Scene.of(loader.pipeline.augmented(i, rng))
         size = encoder.input_size(scene.size) if encoder else scene.size
-        for kind, example in (("raw", dataset.load(i)), ("augmented", scene.render(size))):
-            save_picture(draw_boxes(*example, dataset.label_names), folder / f"{i:06}_{kind}.png")
+        for kind, (pixels, bbox, label) in (
+            ("raw", dataset.load(i)),
+            ("augmented", scene.render(size)),
+        ):
+            save_picture(
+                draw_boxes(pixels, bbox, label, dataset.label_names), folder / f"{i:06}_{kind}.png"
+            )

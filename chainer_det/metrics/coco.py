@@ -22,6 +22,9 @@ def coco_scores(
     truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int
 ) -> CocoScores:
     """Difficult boxes are treated as crowds: finding them is neither right nor wrong."""
+    # Equal scores are ranked by image id, as in pycocotools.
+    order = sorted(range(len(truths)), key=lambda i: (isinstance(truths[i].id, str), truths[i].id))
+    truths, detections = [truths[i] for i in order], [detections[i] for i in order]
     # Numbered afresh from 1, since COCO's tools take the id 0 for "no match".
     annotations = [
         {

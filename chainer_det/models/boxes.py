@@ -42,16 +42,16 @@ def select_detections(
     """Threshold and suppress each class. `bbox` is (R, 4), or (R, classes, 4) with background."""
     scores = np.ascontiguousarray(softmax(logits.astype(np.float32, copy=False)).T)
     boxes, labels, kept_scores = [], [], []
-    for label, score in enumerate(scores[1:]):
+    for number, score in enumerate(scores[1:]):
         rows = np.flatnonzero(score >= score_thresh)
         rows = rows[np.argsort(-score[rows])[:max_candidates]]
-        candidates = bbox[rows] if bbox.ndim == 2 else bbox[rows, label + 1]
+        candidates = bbox[rows] if bbox.ndim == 2 else bbox[rows, number + 1]
         keep = (
             slice(None) if nms_thresh is None else non_maximum_suppression(candidates, nms_thresh)
         )
         boxes.append(candidates[keep])
         kept_scores.append(score[rows][keep])
-        labels.append(np.full(len(boxes[-1]), label, np.int32))
+        labels.append(np.full(len(boxes[-1]), number, np.int32))
     bbox, label, score = np.concatenate(boxes), np.concatenate(labels), np.concatenate(kept_scores)
     if max_detections is not None and len(score) > max_detections:
         best = np.sort(np.argsort(-score, kind="stable")[:max_detections])

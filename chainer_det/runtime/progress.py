@@ -1,31 +1,31 @@
 """Progress of long scans, on standard error."""
 
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
-
-from tqdm import tqdm
 
 from chainer_det.runtime.world import launched_as
 
 T = TypeVar("T")
 
-tqdm.monitor_interval = 0  # Its monitor thread would be alive when the loader forks.
+CLEAR_LINE = "\r\x1b[K"
+_QUIET_SECONDS = 2
 
 
-def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterable[T]:
-    """Silent for the first seconds. A batch log gets a plain line now and then."""
-    if launched_as()[0] != 0:
-        return items
-    if sys.stderr.isatty():
-        return tqdm(items, doing, total, leave=False, delay=2)
-    return tqdm(items, doing, total, file=_Lines(), delay=5, mininterval=5, ncols=0)
-
-
-class _Lines:
-    def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
-
-    def flush(self) -> None:
-        """`write` has flushed."""
+def progress(items: Iterable[T], doing: str) -> Iterator[T]:
+    """Silent at first. Then a self-updating line, or a plain one now and then in a batch log."""
+    on_terminal, speaks = sys.stderr.isatty(), launched_as()[0] == 0
+    total = f"/{len(items)}" if isinstance(items, Sized) else ""
+    due, shown = time.monotonic() + _QUIET_SECONDS * (1 if on_terminal else 3), False
+    try:
+        for done, item in enumerate(items):
+            if speaks and time.monotonic() > due:
+                due, shown = time.monotonic() + (0.2 if on_terminal else 15), True
+                line = f"{doing}: {done}{total}"
+                sys.stderr.write(CLEAR_LINE + line if on_terminal else line + "\n")
+                sys.stderr.flush()
+            yield item
+    finally:
+        if shown and on_terminal:
+            print(CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -107,6 +107,11 @@ def all_gather(comm: Communicator, value: T) -> list[T]:
     return [value] if comm.size == 1 else comm.mpi_comm.allgather(value)
 
 
+def from_main(comm: Communicator, value: T) -> T:
+    """Rank 0's `value`, on every rank."""
+    return value if comm.size == 1 else comm.bcast_obj(value if comm.rank == 0 else None)
+
+
 def on_main(comm: Communicator, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone. Every rank gets its result, or raises its error."""
     result: Any = None
@@ -116,7 +121,7 @@ def on_main(comm: Communicator, work: Callable[[], T]) -> T:
             result = work()
         except (UserError, RunError) as error:
             failure = error
-    result, shared_failure = comm.bcast_obj((result, failure))
+    result, shared_failure = from_main(comm, (result, failure))
     if shared_failure:
         raise failure or shared_failure
     return result

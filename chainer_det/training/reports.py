@@ -11,11 +11,10 @@ from typing import Any
 import chainer
 
 from chainer_det.config.kinds import Count
+from chainer_det.runtime.progress import CLEAR_LINE
 from chainer_det.training.log_report import find_log
 from chainer_det.training.step_size import attribute_name
 from chainer_det.training.timeline import Timeline
-
-_CLEAR_LINE = "\r\x1b[K"
 
 
 def observe_lr(optimizer: Any, observation_key: str = "lr") -> Any:
@@ -48,7 +47,7 @@ class PrintReport(chainer.training.Extension):
 
     def _print(self, cells: dict[str, Any]) -> None:
         row = "  ".join(f"{cells.get(key, '')!s:{width}}" for key, width in self._widths.items())
-        print(_CLEAR_LINE * sys.stdout.isatty() + row.rstrip(), flush=True)
+        print(CLEAR_LINE * sys.stdout.isatty() + row.rstrip(), flush=True)
 
 
 class ProgressBar(chainer.training.Extension):
@@ -77,15 +76,16 @@ class ProgressBar(chainer.training.Extension):
             left = timedelta(seconds=math.ceil((length - iteration) / speed))
             line = f"{iteration / length:4.0%} {iteration}/{length}, {speed:.3g}/s, ETA {left}"
             if self._on_terminal:
-                line = f"[{'#' * (self._bar_length * iteration // length):.<{self._bar_length}}] {line}"
+                done = "#" * (self._bar_length * iteration // length)
+                line = f"[{done:.<{self._bar_length}}] {line}"
         print(
-            _CLEAR_LINE * self._on_terminal + line,
+            CLEAR_LINE * self._on_terminal + line,
             end="" if self._on_terminal else "\n",
             flush=True,
         )
 
     def finalize(self) -> None:
-        print(_CLEAR_LINE * self._on_terminal, end="", flush=True)
+        print(CLEAR_LINE * self._on_terminal, end="", flush=True)
 
 
 class PlotReport(chainer.training.Extension):

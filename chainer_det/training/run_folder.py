@@ -70,7 +70,7 @@ class RunFolder:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 os.close(descriptor)
                 raise UserError(
-                    f"{self.path} is in use by another training process; stop it, or set another `out`"
+                    f"{self.path} is in use by another training; stop it, or set another `out`"
                 ) from None
             logger.warning(
                 f"{self.path} cannot be locked, so a second run there would go unnoticed."

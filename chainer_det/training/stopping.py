@@ -17,6 +17,7 @@ class Stop(Wrapping):
 
     def __init__(self, stop: Any, comm: Communicator) -> None:
         stop = as_trigger(stop)
+        self._length: tuple[float, str]
         if isinstance(stop, IntervalTrigger):
             self._length, stop = (stop.period, stop.unit), None
         else:

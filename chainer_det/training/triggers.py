@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import chainer
 
 from chainer_det.config.kinds import Count, InSlot, NonNegative, Positive
-from chainer_det.runtime.world import Communicator
+from chainer_det.runtime.world import Communicator, from_main
 from chainer_det.training.timeline import Span, Timeline, Unit, exact
 
 Trigger = Span | Annotated[Any, InSlot("trigger")]
@@ -200,4 +200,4 @@ class DecidedByMain(Wrapping):
         self._comm = comm
 
     def __call__(self, trainer: Any) -> bool:
-        return self._comm.bcast_obj(bool(self.trigger(trainer)))
+        return from_main(self._comm, bool(self.trigger(trainer)))

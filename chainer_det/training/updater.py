@@ -53,6 +53,14 @@ class StandardUpdater(chainer.training.StandardUpdater):
             optimizer.new_epoch(auto=True)
         self.seconds_busy += time.perf_counter() - started
 
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        super().serialize(serializer)
+        # MSVAG keeps this number outside the state that Chainer saves.
+        for path, param in self.get_optimizer("main").target.namedparams():
+            rule = param.update_rule
+            if isinstance(rule, chainer.optimizers.msvag.MSVAGRule):
+                rule.beta_power = serializer["beta_power"](path, rule.beta_power)
+
     def _backpropagate(self, chain: chainer.Link, batch: list[Any]) -> float:
         loss = compute_loss(chain, self.converter, batch, self.device)
         loss.backward()
@@ -76,7 +84,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         terms = [f"{key} = {value}" for key, value in values.items() if not math.isfinite(value)]
         where = f" on rank {rank}" if self.comm.size > 1 else ""
         raise RunError(
-            f"the loss is not finite at iteration {self.iteration + 1}{where}: {', '.join(terms)}.\n"
+            f"the loss is not finite at iteration {self.iteration + 1}{where}: {listing(terms)}.\n"
             f"The batch: {listing(names[rank], 64)}\n"
             "The update was not applied. If these images are sound, lower optimizer.lr, "
             "add a Warmup, or add GradientClipping to `hooks`, and resume."

@@ -23,6 +23,12 @@ Recolour = Callable[[Array], Array]
 class Scene:
     """`pixels` (HWC uint8) lie at `offset` on a canvas of `size`. Boxes are on the canvas."""
 
+    _pixels: Array
+    _offset: Array
+    _flipped: list[bool]
+    _fill: Array | None  # One pixel; None while the canvas shows nothing else than `_pixels`.
+    _recolours: list[Recolour]
+
     def __init__(self, pixels: Array, bbox: Array, label: Array) -> None:
         self.size: Size = (pixels.shape[0], pixels.shape[1])
         self.bbox, self.label = bbox, label
@@ -102,8 +108,8 @@ class Scene:
         self._pixels = pixels
         self._offset = np.zeros(2, int)
         self._flipped = [False, False]
-        self._fill: Array | None = None
-        self._recolours: list[Recolour] = []
+        self._fill = None
+        self._recolours = []
 
     def _move(self, size: Size, shift: Size) -> None:
         self.size = size

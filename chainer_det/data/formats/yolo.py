@@ -58,7 +58,7 @@ class YOLO(AnnotatedImages):
             labels.unused() if all(e.is_dir() for e in _entries(path, settings, split)) else []
         )
         if orphans and not options.get("skip_bad_images"):
-            title = "the images of these label files are missing; add them, or set `skip_bad_images: true`:"
+            title = "these label files have no image; add them, or set `skip_bad_images: true`:"
             raise UserError("\n".join([title, *orphans]))
         notes.findings.add("label files without an image skipped", orphans, len(orphans))
         annotations = notes.finish()

@@ -61,9 +61,10 @@ class _OnChainerCVResNet(_Pyramidal):
     def check_pretrained(self, source: str | Path) -> None:
         if timm.is_timm(source):
             raise UserError(
-                f"pretrained: timm's ResNet weights have the shapes of {type(self).__name__}'s, but "
-                "were trained with the stride in another layer. Use ChainerCV's `imagenet` weights, "
-                "or the model {type: FasterRCNN, backbone: {type: ResNet50}}, which takes timm's."
+                f"pretrained: timm's ResNet weights have the shapes of {type(self).__name__}'s, "
+                "but were trained with the stride in another layer. Use ChainerCV's `imagenet` "
+                "weights, or the model {type: FasterRCNN, backbone: {type: ResNet50}}, which "
+                "takes timm's."
             )
         sources.require_source(source, list(self._urls))
 

@@ -15,7 +15,7 @@ Array = np.ndarray
 class Sample(NamedTuple):
     """Chosen anchors or proposals, positives first."""
 
-    index: Array
+    chosen: Array
     label: Array  # 0 is background.
     offsets: Array  # Zeros for the background.
 
@@ -55,7 +55,7 @@ def sample_anchors(
         anchors[usable], bbox, np.zeros(len(bbox), np.int32), best_box, positive,
         ~positive & (iou < 0.3), n_sample, positive_share, rng,
     )  # fmt: skip
-    return sample._replace(index=usable[sample.index])
+    return sample._replace(chosen=usable[sample.chosen])
 
 
 def sample_proposals(

@@ -88,7 +88,7 @@ class _TwoStageChain(chainer.Chain):
         """The box and class losses of the RPN, and those of the head."""
 
     def _join(self, samples: list[Sample]) -> _Rows:
-        counts = [len(sample.index) for sample in samples]
+        counts = [len(sample.chosen) for sample in samples]
         weights = (1 / np.maximum(counts, 1) / len(samples)).astype(np.float32)
         image = np.repeat(np.arange(len(samples), dtype=np.int32), counts)
         columns = (image, *map(np.concatenate, zip(*samples)), weights[image])
@@ -105,7 +105,7 @@ class _TwoStageChain(chainer.Chain):
             samples.append(
                 sample_proposals(candidates, truth.bbox, truth.label, n_sample, truth.rng)
             )
-            chosen.append(candidates[samples[-1].index])
+            chosen.append(candidates[samples[-1].chosen])
         return self.device.send(np.vstack(chosen)), self._join(samples)
 
     def _box_loss(self, predicted: Any, rows: _Rows, sigma: float) -> Any:
@@ -114,7 +114,8 @@ class _TwoStageChain(chainer.Chain):
         errors = F.huber_loss(predicted, rows.offsets, beta, "sum_along_second_axis") / beta
         return F.sum(errors * (rows.weight * (rows.label > 0)))
 
-    def _head_losses(self, locs: Any, logits: Any, rows: _Rows, sigma: float) -> list[Any]:
+    def _head_losses(self, outputs: tuple[Any, Any], rows: _Rows, sigma: float) -> list[Any]:
+        locs, logits = outputs
         if not len(logits):
             return [chainer.Variable(self.xp.zeros((), np.float32))] * 2
         own_class = locs.reshape(len(logits), -1, 4)[self.xp.arange(len(logits)), rows.label]
@@ -167,7 +168,7 @@ class FasterRCNNTrainChain(_TwoStageChain):
         )
         rows = rows._replace(offsets=(rows.offsets - mean) / std)
         return rpn_losses + self._head_losses(
-            *model.head(features, rois, rows.image), rows, self.roi_sigma
+            model.head(features, rois, rows.image), rows, self.roi_sigma
         )
 
 
@@ -204,13 +205,13 @@ class FPNTrainChain(_TwoStageChain):
         errors = F.sigmoid_cross_entropy(F.concat(logits)[chosen], rows.label, reduce="no")
         rpn_losses = [self._box_loss(F.concat(locs)[chosen], rows, 3), F.sum(errors * rows.weight)]
 
-        proposals = model.rpn.decode(locs, logits, levels, imgs.shape)
-        rois, rows = self._sample_rois(*proposals, truths, self.n_rois)
+        rois, roi_indices = model.rpn.decode(locs, logits, levels, imgs.shape)
+        rois, rows = self._sample_rois(rois, roi_indices, truths, self.n_rois)
         # The head returns its results level by level.
         rois, numbers = model.bbox_head.distribute(rois, xp.arange(len(rois)))
         outputs = model.bbox_head(maps, rois, [rows.image[level] for level in numbers])
         rows = _Rows(*(column[xp.concatenate(numbers)] for column in rows))
         unit = xp.asarray(np.repeat(model.bbox_head.std, 2), np.float32)
         return rpn_losses + self._head_losses(
-            *outputs, rows._replace(offsets=rows.offsets / unit), 1
+            outputs, rows._replace(offsets=rows.offsets / unit), 1
         )

@@ -26,9 +26,12 @@ Array = np.ndarray
 class _Predicting(ssd.SSD):
     """ChainerCV's prediction, without its overflow at large logits."""
 
+    mean: Array
     max_candidates: int | None = None  # For each class, before suppression.
     max_detections: int | None = None
     clips_boxes = False
+    # The anchors stay on the host, where boxes are decoded.
+    to_cpu, to_gpu = chainer.Chain.to_cpu, chainer.Chain.to_gpu
 
     def predict(self, imgs: Sequence[Array]) -> tuple[list[Array], list[Array], list[Array]]:
         results: tuple[list[Array], list[Array], list[Array]] = ([], [], [])

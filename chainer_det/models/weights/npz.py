@@ -27,7 +27,7 @@ class DamagedFile(UserError):
 
 
 def arrays_of(thing: Any) -> Arrays:
-    """What `thing.serialize` stores, less None. On the CPU these are the live arrays, not copies."""
+    """What `thing.serialize` stores, less None. On the CPU these are the live arrays."""
     serializer = chainer.serializers.DictionarySerializer()
     thing.serialize(serializer)
     arrays = {key: np.asarray(value) for key, value in serializer.target.items()}

@@ -47,7 +47,7 @@ def require_backbone_source(backbone: Any, source: str | Path) -> None:
     require_source(source, ["imagenet"])
     if (timm.is_timm(source) or source == "imagenet") and not hasattr(backbone, "timm_name"):
         raise UserError(
-            f"pretrained: there are no ImageNet weights for the backbone {type(backbone).__name__}; "
+            f"pretrained: there are no ImageNet weights for {type(backbone).__name__}; "
             "set model.pretrained to null, or to an .npz file of this backbone"
         )
 

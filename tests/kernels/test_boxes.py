@@ -1,0 +1,35 @@
+import numpy as np
+from chainercv.utils import bbox_iou, non_maximum_suppression
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chainer_det.kernels.boxes import best_overlaps
+from chainer_det.kernels.plug import use_kernels
+
+
+def random_boxes(n, seed, dtype="f"):
+    """On a coarse grid, so that there are ties and exact thresholds."""
+    rng = np.random.default_rng(seed)
+    corner = rng.integers(0, 30, (n, 2))
+    return np.hstack([corner, corner + rng.integers(1, 9, (n, 2))]).astype(dtype)
+
+
+@given(st.sampled_from([0, 1, 9, 400]), st.integers(0, 99), st.sampled_from([0.25, 0.45, 0.5, 1]),
+       st.booleans(), st.sampled_from([None, 1, 5]), st.sampled_from("fd"))  # fmt: skip
+def test_suppression_keeps_what_chainercv_keeps(n, seed, thresh, scored, limit, dtype):
+    bbox = random_boxes(n, seed, dtype)
+    score = np.random.default_rng(seed).random(n).astype("f") if scored else None
+    with use_kernels("fast"):
+        found = non_maximum_suppression(bbox, thresh, score, limit)
+    expected = non_maximum_suppression(bbox, thresh, score, limit)
+    assert (found.tolist(), found.dtype) == (expected.tolist(), expected.dtype)
+
+
+@given(st.integers(1, 60), st.integers(1, 8), st.integers(0, 99))
+def test_best_overlaps(n_anchors, n_boxes, seed):
+    anchors, bbox = random_boxes(n_anchors, seed), random_boxes(n_boxes, seed + 100)
+    iou = bbox_iou(anchors, bbox)
+    best_box, best_iou, is_best = best_overlaps(anchors, bbox)
+    np.testing.assert_array_equal(best_box, iou.argmax(axis=1))
+    np.testing.assert_array_equal(best_iou, iou.max(axis=1))
+    np.testing.assert_array_equal(is_best, ((iou == iou.max(axis=0)) & (iou > 0)).any(axis=1))

@@ -1,0 +1,89 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from chainer_det.kernels import convolution
+from tests.support import ROOT, experiment, logged, train
+
+
+def python(code, **options):
+    return subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, **options
+    )
+
+
+def test_importing_changes_nothing_and_leaving_restores_chainer():
+    code = """
+from chainer.functions.activation.relu import ReLU
+stock = ReLU.forward_cpu
+import chainer_det.build
+from chainer_det.kernels.plug import use_kernels
+print(ReLU.forward_cpu is stock)
+with use_kernels("fast"):
+    print(ReLU.forward_cpu is stock)
+    with use_kernels("stock"):
+        print(ReLU.forward_cpu is stock)
+print(ReLU.forward_cpu is stock)
+"""
+    assert python(code).communicate()[0].split() == ["True", "False", "True", "True"]
+
+
+@pytest.mark.parametrize("family", ["ssd", "faster_rcnn"])
+def test_fast_and_stock_give_the_same_loss_curve(family):
+    experiment(family)
+    for kernels in ("fast", "stock"):
+        with mock.patch.object(convolution, "convolve", wraps=convolution.convolve) as spy:
+            train(
+                kernels,
+                f"kernels={kernels}",
+                "optimizer.lr=1e-3",
+                "extensions.log.trigger=[1,iteration]",
+            )
+        assert spy.called == (kernels == "fast")
+    np.testing.assert_allclose(logged("fast", "main/loss"), logged("stock", "main/loss"), 1e-3)
+
+
+def test_no_gradient_is_computed_for_images_or_frozen_layers():
+    def n_gradients(out, *overrides):
+        with (
+            mock.patch.object(
+                convolution, "input_gradient", wraps=convolution.input_gradient
+            ) as gx,
+            mock.patch.object(
+                convolution, "weight_gradient", wraps=convolution.weight_gradient
+            ) as gW,
+        ):
+            train(out, "stop=[1,iteration]", *overrides)
+        return gx.call_count, gW.call_count
+
+    assert n_gradients("all") == (13, 14)
+    assert n_gradients("heads", "parameters.f={match: extractor, freeze: true}") == (0, 6)
+
+
+@pytest.mark.parametrize("home_is_writable", [True, False])
+def test_processes_that_start_together_compile_once_from_a_read_only_install(home_is_writable):
+    shutil.copytree(
+        ROOT / "chainer_det", "site/chainer_det", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # A file where a folder must go stops even root from writing there.
+    Path("site/chainer_det/kernels/__pycache__").touch()
+    Path("home").mkdir() if home_is_writable else Path("home").touch()
+    Path("tmp").mkdir()
+    places = {"PYTHONPATH": "site", "XDG_CACHE_HOME": "home", "HOME": "home", "TMPDIR": "tmp"}
+    env = os.environ | {name: os.path.abspath(place) for name, place in places.items()}
+    env.pop("NUMBA_CACHE_DIR", None)
+    code = """
+import numpy as np
+from chainer_det.kernels import elementwise
+assert "site" in elementwise.__file__ and elementwise.relu(np.float32([-1, 2])).tolist() == [0, 2]
+print(sum(elementwise._relu.stats.cache_misses.values()))
+"""
+    jobs = [python(code, env=env) for _ in range(3)]
+    assert sorted(job.communicate()[0].strip() for job in jobs) == ["0", "0", "1"]
+    assert list(Path("home" if home_is_writable else "tmp").rglob("*.nbc"))
