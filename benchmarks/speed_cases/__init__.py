@@ -1,0 +1,1 @@
+"""The programs that speed.py times, one module for each contender."""

@@ -1,0 +1,135 @@
+"""chainer_det, through its own builder, loader and updater."""
+
+import itertools
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chainer_det import build
+from chainer_det.data import VOC, Record
+from chainer_det.data.dataset import DetectionDataset
+from chainer_det.data.images import to_chw
+from chainer_det.data.splits import Splits
+from chainer_det.kernels.plug import use_kernels
+from chainer_det.metrics.coco import coco_scores
+from chainer_det.schema import load_config
+from chainer_det.training.evaluators import DetectionVOCEvaluator
+from chainer_det.training.run_folder import RunFolder
+from speed_cases import common
+from speed_cases.common import Result
+
+
+class InMemory(DetectionDataset):
+    label_names = tuple(map(str, range(common.N_CLASSES)))
+
+    def __init__(self, n: int, height: int, width: int) -> None:
+        self._examples = common.examples(n, height, width)
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def record(self, i: int) -> Record:
+        pixels, bbox, label = self._examples[i]
+        return Record.of_plain_boxes(i, (pixels.shape[0], pixels.shape[1]), bbox, label)
+
+    def pixels(self, i: int) -> np.ndarray:
+        return self._examples[i][0]
+
+
+def trainer_of(name: str, dataset: DetectionDataset, *overrides: str) -> Any:
+    settings = ["data.train={type: Shapes}", "data.valid=null", "data.workers=0", "device=cpu"]
+    settings += ["model.pretrained=null", "extensions=null", f"optimizer.lr={common.LR}"]
+    config = load_config(name, [*settings, *overrides])
+    context = build.build_world(config) | {"run": RunFolder(Path())}
+    splits = Splits({"train": dataset}, {}, dataset.label_names)
+    return build.assemble(config, splits, context, fresh=True)
+
+
+def step(name: str, dataset: InMemory, repeats: int, *overrides: str) -> Result | None:
+    """Resizing and target encoding are inside the step, as they are in torchvision's."""
+    trainer = trainer_of(
+        name, dataset, f"data.batch_size={len(dataset)}", "data.augment=[]", *overrides
+    )
+    with trainer.reporter.scope({}):
+        result = common.median_seconds(trainer.updater.update, repeats)
+    chain = trainer.updater.get_optimizer("main").target
+    result["parameters"] = sum(p.size for p in chain.params() if p.requires_grad)
+    return result if trainer.updater.comm.rank == 0 else None
+
+
+def ssd300_predict() -> Result:
+    dataset = InMemory(1, 300, 300)
+    model = trainer_of("voc/ssd300", dataset).updater.get_optimizer("main").target.model
+    model.max_candidates, model.max_detections = 400, 200  # torchvision's limits.
+    for layer in model.multibox.conf:
+        layer.W.array *= 1e-3  # Every box passes the threshold, for each contender.
+    img = to_chw(dataset.pixels(0))
+    return common.median_seconds(lambda: model.predict([img]), 15)
+
+
+def loader(bccd: str) -> Result:
+    batches = trainer_of("voc/ssd300", VOC(bccd, "trainval")).updater.get_iterator("main")
+    seconds = common.median_seconds(batches.next, 25)["seconds"]
+    return {"seconds": seconds / batches.batch_size}
+
+
+def coco_eval() -> Result:
+    images = common.coco_problem()
+    truths = [Record.of_plain_boxes(i, (640, 640), *image[:2]) for i, image in enumerate(images)]
+    detections = [(image[2], image[3], image[4]) for image in images]
+    scores: list[float] = []
+    timed = common.median_seconds(
+        lambda: scores.extend(coco_scores(truths, detections, 80).summary.values()), 3, 0
+    )
+    return timed | {"scores": scores[:12]}
+
+
+def sgemm() -> Result:
+    a = np.ones((3000, 3000), np.float32)
+    return {"gflops": 2 * 3000**3 / 1e9 / common.median_seconds(lambda: a @ a, 5)["seconds"]}
+
+
+def whole_run() -> Result:
+    """`quickstart` as bundled, whose short steps show the trainer's own costs at their worst."""
+    with tempfile.TemporaryDirectory() as out:
+        trainer = build.build_trainer(load_config("quickstart", [f"out={out}", "device=cpu"]))
+        memory, validating = [], []
+
+        def evaluate(self: Any, trainer: Any, untimed: Any = DetectionVOCEvaluator.__call__) -> Any:
+            started = time.perf_counter()
+            scores = untimed(self, trainer)
+            validating.append(time.perf_counter() - started)
+            return scores
+
+        DetectionVOCEvaluator.__call__ = evaluate  # type: ignore[method-assign,assignment]
+        trainer.extend(lambda _: memory.append(common.megabytes("VmRSS")), "memory", (0.1, "epoch"))
+        trainer.run()
+    training = trainer.elapsed_time - sum(validating)
+    tenths = [max(part) for part in np.array_split(memory, 10)]
+    return {
+        "outside_share": 1 - trainer.updater.seconds_busy / training,
+        "mb_by_tenth": [round(mb) for mb in itertools.accumulate(tenths, max)],
+    }
+
+
+PLAIN = "train_chain={type: SSDTrainChain, random_interpolation: false}"
+
+if __name__ == "__main__":
+    with use_kernels("fast", common.N_THREADS):
+        common.serve(
+            {
+                "ssd300_step": lambda: step("voc/ssd300", InMemory(4, 300, 300), 5, PLAIN),
+                "faster_rcnn_step": lambda: step(
+                    "voc/faster_rcnn_vgg16_voc07", InMemory(1, 600, 800), 5
+                ),
+                "ssd_resnet18_step": lambda: step("ssd_resnet18", InMemory(8, 300, 300), 9, PLAIN),
+                "ssd300_predict": ssd300_predict,
+                "loader": loader,
+                "coco_eval": coco_eval,
+                "sgemm": sgemm,
+                "whole_run": whole_run,
+            }
+        )

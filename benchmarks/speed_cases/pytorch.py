@@ -1,0 +1,127 @@
+"""torchvision, on the same networks. Runs in the peers' environment."""
+
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+
+from speed_cases import common
+from speed_cases.common import Result
+
+N_OUTPUTS = common.N_CLASSES + 1
+
+
+class ResNet18Maps(nn.Module):
+    """The layers of chainer_det's `ssd_resnet18`."""
+
+    out_channels = [128, 256, 512, 256, 256, 256]
+
+    def __init__(self) -> None:
+        super().__init__()
+        net = torchvision.models.resnet18(norm_layer=torchvision.ops.FrozenBatchNorm2d)
+        first = nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1, net.layer2)
+        extra = [
+            nn.Sequential(
+                nn.Conv2d(n, 128, 1), nn.ReLU(True), nn.Conv2d(128, 256, 3, 2, 1), nn.ReLU(True)
+            )
+            for n in (512, 256, 256)
+        ]
+        self.stages = nn.ModuleList([first, net.layer3, net.layer4, *extra])
+
+    def forward(self, x: Any) -> dict[str, Any]:
+        maps = {}
+        for number, stage in enumerate(self.stages):
+            x = maps[str(number)] = stage(x)
+        return maps
+
+
+class RoIMaxPool(torchvision.ops.MultiScaleRoIAlign):
+    def forward(self, maps: dict[str, Any], boxes: list[Any], sizes: Any) -> Any:
+        return torchvision.ops.roi_pool(maps["0"], boxes, (7, 7), 1 / 16)
+
+
+def ssd300() -> Any:
+    return detection.ssd300_vgg16(weights=None, weights_backbone=None, num_classes=N_OUTPUTS)
+
+
+def inputs(n: int, height: int, width: int) -> tuple[list[Any], list[dict[str, Any]]]:
+    made = common.examples(n, height, width)
+    targets = [
+        {"boxes": torch.tensor(bbox[:, [1, 0, 3, 2]]), "labels": torch.tensor(label + 1).long()}
+        for _, bbox, label in made
+    ]
+    return [torch.tensor(pixels).permute(2, 0, 1) / 255 for pixels, _, _ in made], targets
+
+
+def step(model: Any, layout: str, batch: Any, repeats: int, adam: bool = False) -> Result:
+    model = model.to(memory_format=getattr(torch, layout)).train()
+    params = [p for p in model.parameters() if p.requires_grad]
+    if adam:
+        optimizer = torch.optim.Adam(params, common.LR, fused=True)
+    else:
+        optimizer = torch.optim.SGD(params, common.LR, 0.9, weight_decay=5e-4, fused=True)
+
+    def update() -> None:
+        optimizer.zero_grad()
+        loss: Any = sum(model(*batch).values())
+        assert loss.isfinite()
+        loss.backward()
+        if adam:
+            nn.utils.clip_grad_norm_(params, 35)
+        optimizer.step()
+
+    return common.median_seconds(update, repeats, 1) | {
+        "parameters": sum(p.numel() for p in params)
+    }
+
+
+def ssd300_step(layout: str) -> Result:
+    return step(ssd300(), layout, inputs(4, 300, 300), 3)
+
+
+def faster_rcnn_step(layout: str) -> Result:
+    trunk = torchvision.models.vgg16().features[:-1]
+    trunk.out_channels = 512
+    for layer in trunk:
+        if isinstance(layer, nn.MaxPool2d):
+            layer.ceil_mode = True
+    model = detection.FasterRCNN(
+        trunk,
+        min_size=600,
+        max_size=1000,
+        rpn_anchor_generator=AnchorGenerator(((128, 256, 512),), ((0.5, 1, 2),)),
+        rpn_pre_nms_top_n_train=12000,
+        box_roi_pool=RoIMaxPool(["0"], 7, 2),
+        box_head=TwoMLPHead(512 * 7 * 7, 4096),
+        box_predictor=FastRCNNPredictor(4096, N_OUTPUTS),
+        box_batch_size_per_image=128,
+        size_divisible=1,
+    )
+    return step(model, layout, inputs(1, 600, 800), 3)
+
+
+def ssd_resnet18_step(layout: str) -> Result:
+    anchors = DefaultBoxGenerator([[2]] * 6, scales=[0.1, 0.2, 0.37, 0.54, 0.71, 0.88, 1.05])
+    model = detection.ssd.SSD(ResNet18Maps(), anchors, (300, 300), N_OUTPUTS)
+    return step(model, layout, inputs(8, 300, 300), 7, adam=True)
+
+
+def ssd300_predict(layout: str) -> Result:
+    model = ssd300().to(memory_format=getattr(torch, layout)).eval()
+    imgs, _ = inputs(1, 300, 300)
+    with torch.no_grad():
+        for layer in model.head.classification_head.module_list:
+            layer.weight *= 1e-3
+    with torch.inference_mode():
+        return common.median_seconds(lambda: model(imgs), 9)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_num_threads(common.N_THREADS)
+    cases = (ssd300_step, faster_rcnn_step, ssd_resnet18_step, ssd300_predict)
+    common.serve({case.__name__: case for case in cases})
