@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import chainer
 from chainercv.links.model import faster_rcnn, fpn, ssd
 
 from chainer_det.config.components import instantiate
+from chainer_det.config.inheritance import bundled_configs
 from chainer_det.config.paths import expand
-from chainer_det.data.loader import Loader, Pipeline, require_divisible
+from chainer_det.data.loader import Loader, require_divisible
+from chainer_det.data.pipeline import Pipeline, Until
 from chainer_det.data.splits import Splits, combine
 from chainer_det.errors import UserError
 from chainer_det.kernels.plug import use_kernels
@@ -30,12 +33,16 @@ from chainer_det.runtime.world import Communicator, all_gather, create_communica
 from chainer_det.schema import Config, checked, is_saved_config
 from chainer_det.training import resume as resuming
 from chainer_det.training.extending import add_extensions
-from chainer_det.training.initial_weights import start_from
-from chainer_det.training.parameters import Rule, apply_rules, hook_name
+from chainer_det.training.fitting_to_data import settle_auto
+from chainer_det.training.initial_weights import model_settings_of, start_from
+from chainer_det.training.parameters import Freezer, Rule, apply_rules, hook_name
 from chainer_det.training.run_folder import RunFolder, saved_form
+from chainer_det.training.schedules import rescale_for_batch
 from chainer_det.training.scope import Scope
 from chainer_det.training.snapshots import Saved
+from chainer_det.training.step import converter_of, supervise
 from chainer_det.training.stopping import Stop
+from chainer_det.training.timeline import Timeline
 from chainer_det.training.updater import StandardUpdater, compute_loss
 
 Context = dict[str, Any]
@@ -69,7 +76,7 @@ def build_trainer(
                 logger.warning(f"data.{name}: {finding}")
         if saved:
             resuming.require_compatible(saved, saved_form(config), splits.label_names)
-        trainer = assemble(config, splits, context | {"run": run}, fresh=saved is None)
+        trainer = assemble(config, splits, context | {"run": run}, saved)
         if saved:
             resuming.restore(trainer, saved, saved_form(config))
         if not trainer.stop_trigger(trainer):
@@ -124,28 +131,47 @@ def build_data(
 
 
 def assemble(
-    config: Config, splits: Splits, context: Context, fresh: bool, download: bool = True
+    config: Config,
+    splits: Splits,
+    context: Context,
+    saved: Saved | None = None,
+    download: bool = True,
 ) -> chainer.training.Trainer:
     """Everything between the data and the run folder. Writes no file."""
-    comm = context["comm"]
-    context = context | class_context(splits.label_names) | {"seed": config["seed"]}
+    comm, fresh = context["comm"], saved is None
+    earlier = (
+        saved.experiment["config"]["model"]
+        if saved
+        else on_main(comm, lambda: model_settings_of(config.get("weights")))
+    )
+    settle_auto(config, splits.datasets["train"], earlier)
+    context = context | class_context(splits.label_names)
+    context |= {key: config.get(key) for key in ("seed", "precision", "loss_scale")}
     context |= {name: splits.datasets.get(name) for name in SPLITS}
     model = context["model"] = build_model(config["model"], context)
     chain = context["train_chain"] = build_train_chain(config, context)
-    loader = context["iterator"] = build_loader(config, context)
+    batch_size = config["data"]["batch_size"] * _n_accumulated(config)
+    batch_ratio = Fraction(batch_size, config.get("reference_batch_size") or batch_size)
+    stop = Stop(instantiate(config["stop"], context), comm, batch_ratio)
+    loader = context["iterator"] = build_loader(config, context, stop)
     _shape_lazy_parameters(chain, loader, config["seed"])
     if fresh:
         on_main(comm, lambda: load_initial_weights(config, model, splits.label_names, download))
     if fresh and comm.size > 1:
         assign(chain, on_main(comm, lambda: arrays_of(chain)))
     chain.to_device(context["device"])
-    context["optimizer"] = build_optimizer(config, context)
     share_statistics(chain, comm)
-    stop = Stop(instantiate(config["stop"], context), comm)
+    rules = build_rules(config, context)
+    context["optimizer"] = build_optimizer(config, context, rules)
     # A trainer creates its folder, and other ranks than the first may not share its disk.
     out = str(context["run"].path) if comm.rank == 0 else os.devnull
     trainer = chainer.training.Trainer(build_updater(config, context), stop, out)
     add_extensions(trainer, config.get("extensions") or {}, context)
+    freezer = Freezer(chain, model, rules.values())
+    trainer.extend(freezer, "_freezer")
+    freezer(trainer)
+    if batch_ratio != 1:
+        rescale_for_batch(trainer, batch_ratio)
     return trainer
 
 
@@ -172,8 +198,14 @@ def build_model(node: Any, context: Context) -> Any:
 
 def build_train_chain(config: Config, context: Context) -> chainer.Link:
     model = context["model"]
-    if config.get("train_chain"):
-        chain = instantiate(config["train_chain"], context)
+    node = config.get("train_chain")
+    suited = next((chain for family, chain in _DEFAULT_CHAINS if isinstance(model, family)), None)
+    if node and node.built_in and suited and node.entry.target is not suited:
+        if node.place.origin.folder not in {file.parent for file in bundled_configs().values()}:
+            raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
+        node = config["train_chain"] = None  # It came with a model that has been replaced.
+    if node:
+        chain = instantiate(node, context)
         held = set(map(id, chain.params())) if isinstance(chain, chainer.Link) else set()
         if not held >= set(map(id, model.params())):
             raise UserError(
@@ -181,26 +213,34 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
                 "registers it within init_scope()"
             )
         return chain
-    for family, chain_type in _DEFAULT_CHAINS:
-        if isinstance(model, family):
-            return chain_type(model, comm=context["comm"])
+    if suited:
+        return suited(model, comm=context["comm"])
     raise UserError(
         f"{config.where('model')}: {type(model).__name__} is not an SSD or a Faster R-CNN, "
         "so the config needs a `train_chain` that computes its loss"
     )
 
 
-def build_loader(config: Config, context: Context) -> Loader:
+def build_loader(config: Config, context: Context, stop: Stop) -> Loader:
     data, comm = config["data"], context["comm"]
+
+    def build_step(node: Any) -> Any:
+        step, until = instantiate(node, context), node.get("until")
+        if until is None or node.takes("until"):
+            return step
+        return Until(
+            step, lambda: Timeline(loader.order, stop.get_training_length()).iteration_at(*until)
+        )
+
     encoder = getattr(context["train_chain"], "encoder", None)
     pipeline = Pipeline(
         context["train"],
-        instantiate(data.get("augment") or [], context),
+        [build_step(node) for node in data.get("augment") or ()],
         encoder if hasattr(encoder, "input_size") else None,
     )
-    return Loader(
-        pipeline, data["batch_size"], config["seed"], data["workers"], comm.rank, comm.size
-    )
+    batch_size = data["batch_size"] * _n_accumulated(config)
+    loader = Loader(pipeline, batch_size, config["seed"], data["workers"], comm.rank, comm.size)
+    return loader
 
 
 def load_initial_weights(
@@ -220,31 +260,45 @@ def load_initial_weights(
         raise UserError(f"{config.where(key)}: {error}") from error
 
 
-def build_optimizer(config: Config, context: Context) -> Any:
+def build_rules(config: Config, context: Context) -> dict[str, Rule]:
+    return {
+        str(config.where("parameters", name)): Rule(**instantiate(rule, context))
+        for name, rule in (config.get("parameters") or {}).items()
+    }
+
+
+def build_optimizer(config: Config, context: Context, rules: Mapping[str, Rule]) -> Any:
     optimizer = instantiate(config["optimizer"], context)
     optimizer.setup(context["train_chain"])
     for number, hook in enumerate(instantiate(config.get("hooks") or [], context)):
         optimizer.add_hook(hook, hook_name(hook, number))
-    rules = {
-        str(config.where("parameters", name)): Rule(**instantiate(rule, context))
-        for name, rule in (config.get("parameters") or {}).items()
-    }
     apply_rules(optimizer, context["model"], rules)
     return optimizer
 
 
 def build_updater(config: Config, context: Context) -> Any:
-    if config.get("updater"):
-        return instantiate(config["updater"], context)
-    wired = ("iterator", "optimizer", "device", "comm", "seed")
-    return StandardUpdater(**{name: context[name] for name in wired})
+    node = config.get("updater")
+    if not node:
+        wired = ("iterator", "optimizer", "device", "comm", "seed", "precision", "loss_scale")
+        return StandardUpdater(**{name: context[name] for name in wired})
+    if not node.built_in and (context["precision"] != "float32" or context["loss_scale"]):
+        raise UserError(f"{node.place}: precision and loss_scale need the built-in updater")
+    updater = instantiate(node, context)
+    if not node.built_in:
+        supervise(updater, context["comm"], context["seed"])
+    return updater
+
+
+def _n_accumulated(config: Config) -> int:
+    node = config.get("updater")
+    return node.get("accumulate", 1) if node and node.built_in else 1
 
 
 def _shape_lazy_parameters(chain: chainer.Link, loader: Loader, seed: int) -> None:
     """Weights can be loaded, checked and shared only once every parameter has its shape."""
     if any(param.array is None for param in chain.params()):
         batch = loader.batch_after(0)
-        converter = getattr(chain, "converter", chainer.dataset.concat_examples)
+        converter = converter_of(chain)
         seed_global_generators(stream(seed, "lazy weights"))
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             compute_loss(chain, converter, batch, chain.device)

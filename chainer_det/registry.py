@@ -1,5 +1,6 @@
 """The built-in components: one literal table for each place in a config that takes them."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from chainer import optimizer_hooks, optimizers
@@ -7,8 +8,8 @@ from chainercv.links.model.ssd import GradientScaling
 
 from chainer_det import data
 from chainer_det.config.components import Entry, Slot
-from chainer_det.config.kinds import NonNegative, Positive, Share
-from chainer_det.data.augment import colour, geometry
+from chainer_det.config.kinds import Count, NonNegative, Positive, Share
+from chainer_det.data.augment import colour, geometry, mixing
 from chainer_det.data.splits import Holdout
 from chainer_det.models.backbones import resnet, tiny
 from chainer_det.models.faster_rcnn import pyramid, vgg
@@ -17,6 +18,7 @@ from chainer_det.models.ssd import network as ssd
 from chainer_det.models.ssd.train_chain import SSDTrainChain
 from chainer_det.training import evaluators, reports, schedules, snapshots, triggers
 from chainer_det.training.log_report import LogReport
+from chainer_det.training.timeline import Deadline
 from chainer_det.training.updater import StandardUpdater
 
 _OPTIMIZER_KINDS = {
@@ -33,11 +35,22 @@ def _on_validation_data(target: Any, ranks: str) -> Entry:
     return Entry(target, wiring={"dataset": "valid"}, ranks=ranks)
 
 
+# The builder replaces `auto` with what suits the data.
+_AUTO = Literal["auto"]
+_SSD_KINDS = {
+    **dict.fromkeys(("insize", "min_stride"), Count | _AUTO),
+    "anchor_size": Positive | _AUTO,
+    "aspect_ratios": Sequence[Positive] | _AUTO,
+}
+_FASTER_RCNN_KINDS = dict.fromkeys(
+    ("min_size", "max_size", "min_stride", "anchor_size"), Count | _AUTO
+)
+
 MODELS = {
-    "SSD": Entry(ssd.SSD),
+    "SSD": Entry(ssd.SSD, _SSD_KINDS),
     "SSD300": Entry(ssd.SSD300),
     "SSD512": Entry(ssd.SSD512),
-    "FasterRCNN": Entry(pyramid.FasterRCNN),
+    "FasterRCNN": Entry(pyramid.FasterRCNN, _FASTER_RCNN_KINDS),
     "FasterRCNNVGG16": Entry(vgg.FasterRCNNVGG16),
     "FasterRCNNFPNResNet50": Entry(pyramid.FasterRCNNFPNResNet50),
     "FasterRCNNFPNResNet101": Entry(pyramid.FasterRCNNFPNResNet101),
@@ -72,6 +85,12 @@ AUGMENTATIONS = {
     "RandomExpand": Entry(geometry.RandomExpand),
     "RandomIoUCrop": Entry(geometry.RandomIoUCrop),
     "RandomFlip": Entry(geometry.RandomFlip),
+    "RandomRotate90": Entry(geometry.RandomRotate90),
+    "ScaleJitter": Entry(geometry.ScaleJitter),
+    "PadAndCrop": Entry(geometry.PadAndCrop),
+    "PCALighting": Entry(colour.PCALighting),
+    "MixUp": Entry(mixing.MixUp),
+    "Mosaic": Entry(mixing.Mosaic),
 }
 
 OPTIMIZERS = {
@@ -119,6 +138,8 @@ EXTENSIONS = {
     "ExponentialShift": Entry(schedules.ExponentialShift, ranks="all"),
     "Warmup": Entry(schedules.Warmup, ranks="all"),
     "PolynomialShift": Entry(schedules.PolynomialShift, ranks="all"),
+    "LinearShift": Entry(schedules.LinearShift, ranks="all"),
+    "DarknetLRScheduler": Entry(schedules.DarknetLRScheduler, ranks="all"),
     "CosineAnnealing": Entry(schedules.CosineAnnealing, ranks="all"),
     "ManualShift": Entry(schedules.ManualShift, ranks="all"),
     "DetectionVOCEvaluator": _on_validation_data(evaluators.DetectionVOCEvaluator, "all"),
@@ -141,10 +162,23 @@ SLOTS = {
     "backbone": Slot(BACKBONES, _CLASSES),
     "train_chain": Slot(TRAIN_CHAINS, (*_CLASSES, "model")),
     "dataset": Slot(DATASETS),
-    "augmentation": Slot(AUGMENTATIONS, (*_CLASSES, "model")),
+    "augmentation": Slot(AUGMENTATIONS, (*_CLASSES, "model"), {"until": Deadline | None}),
     "optimizer": Slot(OPTIMIZERS),
     "hook": Slot(HOOKS),
-    "updater": Slot(UPDATERS, (*_CLASSES, "model", "iterator", "optimizer", "device", "seed")),
+    "updater": Slot(
+        UPDATERS,
+        (
+            *_CLASSES,
+            "model",
+            "train_chain",
+            "iterator",
+            "optimizer",
+            "device",
+            "seed",
+            "precision",
+            "loss_scale",
+        ),
+    ),
     "trigger": Slot(TRIGGERS),
     "extension": Slot(
         EXTENSIONS,

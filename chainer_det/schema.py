@@ -12,10 +12,13 @@ from chainer_det.config.tree import IN_CODE, Origin, Place, Section
 from chainer_det.kernels.plug import Kernels
 from chainer_det.registry import SLOTS
 from chainer_det.runtime.device import DeviceSetting
+from chainer_det.training.loss_scaling import LossScale
 from chainer_det.training.parameters import Hook, Rule
 from chainer_det.training.run_folder import CONFIG, INFO, read_info
+from chainer_det.training.updater import Precision
 
 Dataset = Annotated[Any, InSlot("dataset")]
+Length = tuple[Positive, Literal["iteration", "epoch"]]
 Model = Annotated[Any, InSlot("model")]
 
 
@@ -33,7 +36,7 @@ class DataKeys:
 
 @dataclass(frozen=True)
 class Keys:
-    stop: tuple[Positive, Literal["iteration", "epoch"]] | Annotated[Any, InSlot("trigger")]
+    stop: Length | Annotated[Any, InSlot("trigger")] | Literal["auto"]
     model: Model
     data: DataKeys
     optimizer: Annotated[Any, InSlot("optimizer")]
@@ -42,7 +45,9 @@ class Keys:
     weights: NameOrPath | None = None
     device: DeviceSetting = "auto"
     communicator: Literal["auto", "naive", "flat", "non_cuda_aware", "pure_nccl"] = "auto"
-    precision: Literal["float32"] = "float32"
+    precision: Precision = "float32"
+    loss_scale: LossScale | None = None
+    reference_batch_size: Count | None = None
     kernels: Kernels = "fast"
     parameters: Mapping[str, Rule] | None = None
     hooks: Sequence[Hook] | None = None

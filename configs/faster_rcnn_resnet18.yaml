@@ -5,15 +5,15 @@
 #     train: {type: VOC, root: BCCD, split: train}
 #     valid: {type: VOC, root: BCCD, split: val}
 extends: ssd_resnet18
-stop: [8, epoch]
 
 model:
   type: FasterRCNN
   backbone: {type: ResNet18, frozen_bn: true}
   pretrained: imagenet
-  min_size: 384
-  max_size: 640
-  min_stride: 8
+  min_size: auto
+  max_size: auto
+  min_stride: auto
+  anchor_size: auto
   channels: 128
   hidden: 512
   n_proposals: 300

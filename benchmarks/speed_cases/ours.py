@@ -45,7 +45,7 @@ def trainer_of(name: str, dataset: DetectionDataset, *overrides: str) -> Any:
     config = load_config(name, [*settings, *overrides])
     context = build.build_world(config) | {"run": RunFolder(Path())}
     splits = Splits({"train": dataset}, {}, dataset.label_names)
-    return build.assemble(config, splits, context, fresh=True)
+    return build.assemble(config, splits, context)
 
 
 def step(name: str, dataset: InMemory, repeats: int, *overrides: str) -> Result | None:

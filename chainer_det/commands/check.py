@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     # On the CPU, so that a login node can check a config that is meant for GPUs.
     context = {"comm": Alone(), "device": chainer.get_device("@numpy"), "run": RunFolder(Path())}
     with use_kernels("stock", compute_threads(Alone())):
-        updater = assemble(config, splits, context, fresh=True, download=False).updater
+        updater = assemble(config, splits, context, download=False).updater
     chain, loader = updater.get_optimizer("main").target, updater.get_iterator("main")
     loader.batch_after(0)
 

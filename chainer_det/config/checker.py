@@ -18,7 +18,7 @@ from chainer_det.config.components import (
     is_import_name,
     parameters_of,
 )
-from chainer_det.config.kinds import InSlot, OnDisk, Range
+from chainer_det.config.kinds import InSlot, OnDisk, Range, Uncalled
 from chainer_det.config.scalars import TYPE_NAMES, Mismatch, convert, fits_as_it_is
 from chainer_det.config.tree import Items, Place, Section
 from chainer_det.errors import UserError, suggest
@@ -42,6 +42,8 @@ def describe(kind: Any) -> str:
     """A type in the user's words."""
     origin, args = get_origin(kind) or kind, get_args(kind)
     if origin is Annotated:
+        if isinstance(args[1], Uncalled):
+            return "file.py:function"
         if isinstance(args[1], InSlot):
             return "{type: ..., ...}"
         return "a path" if isinstance(args[1], OnDisk) else describe(args[0])
@@ -117,6 +119,8 @@ class _Checker:
     def _annotated(self, value: Any, kind: Any, note: object, place: Place) -> Any:
         if isinstance(note, InSlot):
             return self._component(value, self.slots[note.slot], place)
+        if isinstance(note, Uncalled):
+            return self._function(value, place)
         if isinstance(note, OnDisk):
             return self._path(value, note.required, place)
         value = self._fit(value, kind, place)
@@ -172,6 +176,20 @@ class _Checker:
         # A folder called `imagenet` must not turn that name into a path.
         is_name = not required and path is not None and path.is_dir() and "/" not in text
         return text if path is None or is_name else str(path)
+
+    def _function(self, value: Any, place: Place) -> Any:
+        """`file.py:name`, with or without `type:`. A class is built like any component."""
+        node = {"type": value} if isinstance(value, str) else value
+        if not _names_type(node):
+            raise Mismatch
+        name, target = import_target(node["type"], place.child(value, "type").origin.folder)
+        if len(node) > 1 or inspect.isclass(target):
+            return self._component(node, Slot({}, self.context), place)
+        function = Component()
+        function.slot, function.place, function.built_in = Slot({}), place, False
+        function.entry = Entry(lambda: target)
+        function.put("type", name, place.origin)
+        return function
 
     def _component(self, value: Any, slot: Slot, place: Place) -> Any:
         if not isinstance(value, dict):

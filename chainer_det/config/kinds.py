@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class OnDisk:
     required: bool
 
 
+class Uncalled:
+    """The argument names a function of the user's, which is passed on as it is."""
+
+
+Function = Annotated[Any, Uncalled()]
 InputPath = Annotated[str | Path, OnDisk(required=True)]
 NameOrPath = Annotated[str | Path, OnDisk(required=False)]
 Count = Annotated[int, Range("1 or more", 1)]

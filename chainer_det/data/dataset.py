@@ -77,7 +77,14 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
 
 
 def box_areas(bbox: Array) -> Array:
-    return (bbox[:, 2] - bbox[:, 0]) * (bbox[:, 3] - bbox[:, 1])
+    return (bbox[..., 2] - bbox[..., 0]) * (bbox[..., 3] - bbox[..., 1])
+
+
+def paired_ious(first: Array, second: Array) -> Array:
+    """The IoU of boxes at the same position. Leading axes broadcast."""
+    ends = np.minimum(first[..., 2:], second[..., 2:])
+    common = (ends - np.maximum(first[..., :2], second[..., :2])).clip(0).prod(axis=-1)
+    return common / (box_areas(first) + box_areas(second) - common)
 
 
 def clip_boxes(bbox: Array, size: tuple[int, int] | Array) -> tuple[Array, Array]:

@@ -2,60 +2,19 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any
 
 import chainer
-import numpy as np
 
-from chainer_det.data.augment.scene import Augmentation, Scene
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.order import BatchOrder
+from chainer_det.data.pipeline import Pipeline
 from chainer_det.data.workers import WorkerPool
 from chainer_det.errors import UserError, listing
-from chainer_det.runtime.streams import seed_host_generators, stream
+from chainer_det.runtime.streams import stream
 
 logger = logging.getLogger(__name__)
-
-
-class Encoder(Protocol):
-    """A train chain's last step in the loader: from a scene to arrays at the input size."""
-
-    def input_size(self, size: tuple[int, int]) -> tuple[int, int]: ...
-
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> Any: ...
-
-
-class Pipeline:
-    """Makes one training example: decode, augment, and encode for the train chain."""
-
-    def __init__(
-        self,
-        dataset: Any,
-        augment: Sequence[Callable[..., Any]] = (),
-        encoder: Encoder | None = None,
-    ) -> None:
-        self.dataset, self.augment, self.encoder = dataset, augment, encoder
-
-    def __call__(self, index: int, rng: np.random.Generator) -> Any:
-        seed_host_generators(rng)
-        sample = self.augmented(index, rng)
-        if self.encoder:
-            return self.encoder(Scene.of(sample), rng)
-        return sample.to_example() if isinstance(sample, Scene) else sample
-
-    def augmented(self, index: int, rng: np.random.Generator) -> Any:
-        """A `Scene`, or whatever the user's dataset or last transform returns."""
-        ours = isinstance(self.dataset, DetectionDataset)
-        sample = Scene(*self.dataset.load(index)) if ours else self.dataset[index]
-        for step in self.augment:
-            if isinstance(step, Augmentation):
-                sample = Scene.of(sample)
-                step.apply(sample, rng)
-            else:
-                sample = step(sample.to_example() if isinstance(sample, Scene) else sample)
-        return sample
 
 
 class Loader(chainer.dataset.Iterator):
@@ -93,7 +52,7 @@ class Loader(chainer.dataset.Iterator):
 
     def batch_after(self, iteration: int) -> list[Any]:
         return [
-            self.pipeline(index, stream(self.order.seed, "sample", epoch, index))
+            self.pipeline(index, stream(self.order.seed, "sample", epoch, index), iteration)
             for epoch, index in self.order.batch_after(iteration)[self._share]
         ]
 

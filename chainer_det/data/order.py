@@ -1,7 +1,6 @@
 """Which samples make up each global batch, as a function of the iteration."""
 
 import functools
-import math
 from fractions import Fraction
 
 import numpy as np
@@ -27,9 +26,9 @@ class BatchOrder:
     def epoch_at(self, iteration: int) -> Fraction:
         return Fraction(self.position(iteration), self.n_samples)
 
-    def iteration_at(self, epoch: Fraction) -> int:
-        """The first iteration at which `epoch` is reached."""
-        return max(math.ceil((epoch * self.n_samples - self._offset) / self.batch_size), 0)
+    def iteration_at(self, epoch: Fraction) -> Fraction:
+        """The inverse of `epoch_at`, unrounded."""
+        return (epoch * self.n_samples - self._offset) / self.batch_size
 
     def batch_after(self, iteration: int) -> list[tuple[int, int]]:
         """The epoch and dataset index of each sample of the next update."""

@@ -13,7 +13,7 @@ from chainer_det.data.loader import Loader
 from chainer_det.drawing.boxes import draw_boxes, save_picture
 from chainer_det.kernels.boxes import best_overlaps
 from chainer_det.runtime.progress import progress
-from chainer_det.runtime.streams import seed_host_generators, stream
+from chainer_det.runtime.streams import stream
 
 MATCH_IOU = 0.5
 MAX_IMAGES_MATCHED = 500
@@ -76,7 +76,6 @@ def write_previews(loader: Loader, folder: Path) -> None:
     dataset, encoder = loader.dataset, loader.pipeline.encoder
     for i in np.unique(np.linspace(0, len(dataset) - 1, N_PREVIEWS).astype(int)).tolist():
         rng = stream(loader.order.seed, "sample", 0, i)
-        seed_host_generators(rng)
         scene = Scene.of(loader.pipeline.augmented(i, rng))
         size = encoder.input_size(scene.size) if encoder else scene.size
         for kind, (pixels, bbox, label) in (

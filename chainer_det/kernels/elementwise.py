@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from chainer_det.kernels.arrays import MIN_ELEMENTS_PER_THREAD, dense, empty, to_nchw, to_nhwc
+from chainer_det.kernels.arrays import (
+    MIN_ELEMENTS_PER_THREAD,
+    dense,
+    empty,
+    is_cpu_float32,
+    to_nchw,
+    to_nhwc,
+)
 from chainer_det.kernels.jit import kernel
 from chainer_det.runtime.threads import parallel_for
 
@@ -26,6 +33,14 @@ def add(a: Array, b: Array) -> Array:
 
 def decay_weights(weights: Array, grad: Array, rate: float) -> None:
     _in_place(_decay, (weights, grad), rate)
+
+
+def approach(average: Any, target: Any, rate: float) -> None:
+    """Move `average` by this share of the way to `target`, on any device."""
+    if is_cpu_float32(average, target) and average.flags.carray and target.flags.carray:
+        _in_place(_approach, (average, target), rate)
+    else:
+        average += rate * (target - average)
 
 
 def momentum_step(weights: Array, grad: Array, velocity: Array, lr: float, momentum: float) -> None:
@@ -84,6 +99,12 @@ def _add(a: Array, b: Array, out: Array) -> None:
 def _decay(weights: Array, grad: Array, rate: Any) -> None:
     for i in range(len(weights)):
         grad[i] += rate * weights[i]
+
+
+@kernel
+def _approach(average: Array, target: Array, rate: Any) -> None:
+    for i in range(len(average)):
+        average[i] += rate * (target[i] - average[i])
 
 
 @kernel

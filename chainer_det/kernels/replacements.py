@@ -4,6 +4,8 @@ They replace computation only. The graph keeps Chainer's own function nodes, so 
 and double backpropagation work as before.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import chainer
@@ -27,10 +29,28 @@ def _covered(*arrays: Any) -> bool:
     return is_cpu_float32(*arrays) and all(a is None or (a.ndim and a.size) for a in arrays)
 
 
+def _on_host(*arrays: Any) -> bool:
+    return all(type(a) is Array for a in arrays)
+
+
 def _window(node: Node, size: tuple[int, ...]) -> Window:
     return Window((size[0], size[1]), (node.sy, node.sx), (node.ph, node.pw), (node.dy, node.dx))
 
 
+def _widened(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Sum float16 products in float32, as a GPU does. NumPy's own are a hundred times slower."""
+
+    @functools.wraps(method)
+    def run(node: Node, *arrays: Array | None) -> Any:
+        if not all(a is None or (type(a) is Array and a.dtype == np.float16) for a in arrays):
+            return method(node, *arrays)
+        result = method(node, *(a if a is None else a.astype(np.float32) for a in arrays))
+        return result if result is NotImplemented else (result[0].astype(np.float16),)
+
+    return run
+
+
+@_widened
 def convolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
     if not _covered(x, W, b):
         return NotImplemented
@@ -38,6 +58,7 @@ def convolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
     return (to_nchw(convolution.convolve(to_nhwc(x), W, b, _window(node, W.shape[2:]), out_size)),)
 
 
+@_widened
 def deconvolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
     if not _covered(x, W, b):
         return NotImplemented
@@ -46,38 +67,44 @@ def deconvolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
     return (to_nchw(y if b is None else y + b),)
 
 
+@_widened
 def convolution_2d_weight_gradient(node: Node, x: Array, gy: Array) -> Any:
-    if not _covered(x, gy) or node.W_dtype != np.float32:
+    if not _covered(x, gy):
         return NotImplemented
-    return (convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), _window(node, node.W_shape[2:])),)
+    gW = convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), _window(node, node.W_shape[2:]))
+    return (gW.astype(node.W_dtype, copy=False),)
 
 
-def _product(node: Node, a: Array, b: Array) -> Array:
+@_widened
+def _product(node: Node, a: Array, b: Array) -> Any:
+    if not _covered(a, b):
+        return NotImplemented
     node.retain_inputs((0, 1))
     node._config_use_ideep = chainer.config.use_ideep
     with serial_blas():
-        return matmul(a, b)
+        return (matmul(a, b),)
 
 
 def linear(node: Node, inputs: Arrays) -> Any:
-    if not _covered(*inputs) or chainer.config.schedule_func is not None:
+    x, W, *bias = inputs
+    if not _on_host(x, W) or chainer.config.schedule_func is not None:
         return NotImplemented
-    y = _product(node, dense(inputs[0]), dense(inputs[1]).T)
-    if len(inputs) == 3:
-        y += inputs[2]
-    return (y,)
+    result = _product(node, dense(x), dense(W).T)
+    if bias and result is not NotImplemented:
+        np.add(result[0], bias[0], out=result[0])
+    return result
 
 
 def linear_input_gradient(node: Node, inputs: Arrays) -> Any:
     W, gy = inputs
-    return (_product(node, dense(gy), dense(W)),) if _covered(W, gy) else NotImplemented
+    return _product(node, dense(gy), dense(W)) if _on_host(W, gy) else NotImplemented
 
 
 def linear_weight_gradient(node: Node, inputs: Arrays) -> Any:
     x, gy = inputs
-    if not _covered(x, gy) or node._w_dtype != np.float32:
+    if not _on_host(x, gy) or node._w_dtype != x.dtype:
         return NotImplemented
-    return (_product(node, dense(gy).T, dense(x)),)
+    return _product(node, dense(gy).T, dense(x))
 
 
 def relu(node: Node, inputs: Arrays) -> Any:

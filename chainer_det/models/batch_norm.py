@@ -25,12 +25,16 @@ def set_trainable(param: chainer.Parameter, trainable: bool) -> None:
     param._requires_grad = param.node._requires_grad = trainable
 
 
-def fix_statistics_of_frozen(model: chainer.Link) -> None:
-    """A batch norm whose parameters are frozen keeps its statistics too."""
+def fix_statistics_of_frozen(model: chainer.Link, for_good: bool = False) -> None:
+    """A batch norm keeps its statistics while its parameters are frozen, or else `for_good`."""
     for link in model.links():
-        params = list(link.params()) if type(link) is L.BatchNormalization else []
-        if params and not any(param.requires_grad for param in params):
-            link.__class__ = FixedStatisticsBatchNorm
+        kind = vars(link).get("learning_class", type(link))
+        if kind is L.BatchNormalization or getattr(kind, "shares_statistics", False):
+            params = list(link.params())
+            frozen = params and not any(param.requires_grad for param in params)
+            link.__class__ = FixedStatisticsBatchNorm if frozen else kind
+            if frozen and not for_good:
+                link.learning_class = kind
 
 
 def share_statistics(model: chainer.Link, comm: Communicator) -> None:
@@ -48,6 +52,8 @@ def _shared_batch_norm() -> type:
     base: Any = multi_node_batch_norm()
 
     class SharedBatchNorm(base):
+        shares_statistics = True
+
         def __call__(self, x: chainer.Variable, finetune: bool = False) -> chainer.Variable:
             if not chainer.config.train or finetune:
                 return super().__call__(x, finetune)

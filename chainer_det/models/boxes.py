@@ -8,7 +8,7 @@ from chainercv.utils import non_maximum_suppression
 Array = np.ndarray
 Detections = tuple[Array, Array, Array]  # bbox, label, score.
 
-_MAX_LOG_SCALE = math.log(1000 / 16)
+MAX_LOG_SCALE = math.log(1000 / 16)
 
 
 def encode(anchors: Array, bbox: Array) -> Array:
@@ -22,7 +22,7 @@ def decode(anchors: Array, offsets: Array) -> Array:
     """The inverse of `encode`. Leading axes broadcast."""
     anchor_size = anchors[..., 2:] - anchors[..., :2]
     centre = anchors[..., :2] + anchor_size * (0.5 + offsets[..., :2])
-    half = anchor_size * np.exp(np.minimum(offsets[..., 2:], _MAX_LOG_SCALE)) / 2
+    half = anchor_size * np.exp(np.minimum(offsets[..., 2:], MAX_LOG_SCALE)) / 2
     return np.concatenate([centre - half, centre + half], axis=-1).astype(np.float32)
 
 

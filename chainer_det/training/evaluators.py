@@ -7,6 +7,7 @@ from typing import Any
 
 import chainer
 import numpy as np
+from PIL.Image import Image
 
 from chainer_det.config.kinds import Count, Share
 from chainer_det.data.dataset import DetectionDataset, Record
@@ -17,6 +18,7 @@ from chainer_det.metrics.inputs import Detections
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.world import Alone, Communicator, on_main
+from chainer_det.training.averaging import averaged
 
 BATCH_SIZE = 8
 
@@ -76,7 +78,8 @@ class DetectionEvaluator(chainer.training.Extension, abc.ABC):
     def score(self, truths: list[Record], detections: list[Detections]) -> dict[str, float]: ...
 
     def __call__(self, trainer: Any = None) -> dict[str, float]:
-        detections = detect_all(self.model, self.dataset, self.comm)
+        with averaged(trainer):
+            detections = detect_all(self.model, self.dataset, self.comm)
         truths = (self.dataset.record(i) for i in range(len(self.dataset)))
         scores = on_main(self.comm, lambda: self.score(list(truths), detections))
         observation = {f"{self.name}/main/{key}": value for key, value in scores.items()}
@@ -135,14 +138,14 @@ class DetectionPictures(chainer.training.Extension):
         self.n_images, self.score_thresh = n_images, score_thresh
 
     def __call__(self, trainer: Any) -> None:
-        for i in range(min(self.n_images, len(self.dataset))):
-            (bbox,), (label,), (score,) = _predict(self.model, self.dataset, [i])
-            sure = score >= self.score_thresh
-            picture = draw_boxes(
-                self.dataset.pixels(i),
-                bbox[sure],
-                label[sure],
-                self.dataset.label_names,
-                score[sure],
-            )
+        for i, picture in enumerate(self.draw(trainer)):
             save_picture(picture, Path(trainer.out, self.FOLDER, f"{i}.png"))
+
+    def draw(self, trainer: Any) -> list[Image]:
+        with averaged(trainer):
+            return [self._draw(i) for i in range(min(self.n_images, len(self.dataset)))]
+
+    def _draw(self, i: int) -> Image:
+        (bbox,), (label,), (score,) = _predict(self.model, self.dataset, [i])
+        sure, names = score >= self.score_thresh, self.dataset.label_names
+        return draw_boxes(self.dataset.pixels(i), bbox[sure], label[sure], names, score[sure])

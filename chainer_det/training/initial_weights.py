@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from chainer_det.config.inheritance import load_tree
+from chainer_det.config.tree import plain
 from chainer_det.errors import UserError
 from chainer_det.models.weights import npz
 from chainer_det.models.weights.fitting import load_what_fits
-from chainer_det.training.run_folder import INFO, LAST_WEIGHTS, read_info
+from chainer_det.training.run_folder import CONFIG, INFO, LAST_WEIGHTS, read_info
 from chainer_det.training.snapshots import read_snapshot
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,15 @@ def read_weights(path: Path) -> tuple[npz.Arrays, Sequence[str] | None]:
     if notes and names is None and (path.parent / INFO).exists():
         names = read_info(path.parent)["label_names"]
     return npz.read_npz(path), names
+
+
+def model_settings_of(weights: str | None) -> dict[str, Any]:
+    """The `model` of the run that wrote `weights`, if they still lie in its folder."""
+    if weights:
+        for folder in (Path(weights), Path(weights).parent):
+            if (folder / INFO).is_file() and (folder / CONFIG).is_file():
+                return plain(load_tree(folder / CONFIG).get("model") or {})
+    return {}
 
 
 def start_from(path: Path, model: Any, label_names: Sequence[str]) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import chainer
 
 from chainer_det.files import write_text
+from chainer_det.training.step import scalars_in
 from chainer_det.training.step_size import step_size_name
 from chainer_det.training.stopping import is_last
 from chainer_det.training.triggers import Trigger, as_trigger
-from chainer_det.training.updater import scalars_in
 
 LogEntry = dict[str, Any]
 

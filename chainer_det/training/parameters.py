@@ -11,18 +11,34 @@ from chainer_det.config.kinds import InSlot, NonNegative
 from chainer_det.errors import UserError, listing, suggest
 from chainer_det.models.batch_norm import fix_statistics_of_frozen, set_trainable
 from chainer_det.training.step_size import attribute_name
+from chainer_det.training.timeline import Deadline, Span, Timeline
 
 Hook = Annotated[Any, InSlot("hook")]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`match` holds shell patterns over paths such as `/extractor/conv1_1/W`."""
+    """`match` holds shell patterns over paths such as `/extractor/conv1_1/W`.
+
+    `settings` replaces the optimizer's own, such as AdamW's `weight_decay_rate`. `freeze` holds
+    from `after` to `until`; with `cycle`, those count from the start of each cycle.
+    """
 
     match: str | Sequence[str]
     hooks: Sequence[Hook] | None = None
     freeze: bool | None = None
     lr_scale: NonNegative | None = None
+    settings: Mapping[str, float] | None = None
+    after: Deadline | None = None
+    until: Deadline | None = None
+    cycle: Span | None = None
+
+    def holds_at(self, timeline: Timeline, iteration: int) -> bool:
+        """Whether `freeze` governs the update that follows `iteration`."""
+        start = timeline.start_of_cycle(iteration, *self.cycle) if self.cycle else 0
+        return (
+            self.after is None or iteration >= timeline.iteration_at(*self.after, since=start)
+        ) and (self.until is None or iteration < timeline.iteration_at(*self.until, since=start))
 
     def matches(self, path: str) -> bool:
         """A link's path matches all under it, and the leading slash may be left out."""
@@ -42,7 +58,7 @@ def named_parameters(chain: chainer.Link, model: chainer.Link) -> dict[str, chai
 
 
 def apply_rules(optimizer: Any, model: chainer.Link, rules: Mapping[str, Rule]) -> None:
-    """For each of hooks, freeze and lr_scale, the last matching rule that sets it wins.
+    """For each of hooks, settings and lr_scale, the last matching rule that sets it wins.
 
     The keys of `rules` start the messages about them.
     """
@@ -51,20 +67,50 @@ def apply_rules(optimizer: Any, model: chainer.Link, rules: Mapping[str, Rule]) 
         _check(where, rule, params)
     for path, param in params.items():
         matching = [rule for rule in rules.values() if rule.matches(path)]
-        freeze = _last(rule.freeze for rule in matching)
-        if freeze is not None:
-            set_trainable(param, not freeze)
-        if not param.requires_grad:
-            param.update_rule.enabled = False
+        for rule in matching:
+            for name, value in (rule.settings or {}).items():
+                setattr(param.update_rule.hyperparam, attribute_name(optimizer, name), value)
         for number, hook in enumerate(_last(rule.hooks for rule in matching) or ()):
             param.update_rule.add_hook(hook, hook_name(hook, number))
         scale = _last(rule.lr_scale for rule in matching)
         if scale is not None:
             name = attribute_name(optimizer, "lr")
             param.update_rule.hyperparam = _Scaled(param.update_rule.hyperparam, name, scale)
-    if not any(param.requires_grad for param in params.values()):
-        raise UserError("parameters: every parameter is frozen, so there is nothing to train")
-    fix_statistics_of_frozen(optimizer.target)
+
+
+class Freezer(chainer.training.Extension):
+    """Freezes what the rules say for the coming update. The last matching rule that holds wins."""
+
+    priority = chainer.training.PRIORITY_READER - 50
+
+    def __init__(self, chain: chainer.Link, model: chainer.Link, rules: Iterable[Rule]) -> None:
+        self._chain, self._params = chain, named_parameters(chain, model)
+        self._rules = [rule for rule in rules if rule.freeze is not None]
+        self._built_frozen = {
+            path
+            for path, param in self._params.items()
+            if not (param.requires_grad and param.update_rule.enabled)
+        }
+        self._holding: list[Rule] | None = None
+
+    def initialize(self, trainer: Any) -> None:
+        self(trainer)
+
+    def __call__(self, trainer: Any) -> None:
+        timeline, iteration = Timeline.of(trainer), trainer.updater.iteration
+        holding = [rule for rule in self._rules if rule.holds_at(timeline, iteration)]
+        if holding == self._holding or (iteration and iteration >= timeline.length):
+            return
+        self._holding = holding
+        for path, param in self._params.items():
+            freezes = (rule.freeze for rule in holding if rule.matches(path))
+            frozen = _last([path in self._built_frozen, *freezes])
+            set_trainable(param, not frozen)
+            param.update_rule.enabled = not frozen
+        if not any(param.requires_grad for param in self._params.values()):
+            when = f" at iteration {iteration}" if iteration else ""
+            raise UserError(f"parameters: every parameter is frozen{when}, so nothing can train")
+        fix_statistics_of_frozen(self._chain)
 
 
 def hook_name(hook: Any, number: int) -> str:
@@ -95,6 +141,12 @@ def _check(where: str, rule: Rule, params: Mapping[str, chainer.Parameter]) -> N
             hint = suggest(pattern, [*params, *links])
             hint = hint if "did you mean" in hint else f"; paths look like {listing(params, 4)}"
             raise UserError(f"{where}: {pattern!r} matches no parameter{hint}")
+    if rule.freeze is None and (rule.after or rule.until or rule.cycle):
+        raise UserError(f"{where}: after, until and cycle say when `freeze` holds; set that too")
+    if rule.cycle and not (rule.after or rule.until):
+        raise UserError(f"{where}: say which part of each cycle is meant, with after or until")
+    if "lr" in (rule.settings or ()):
+        raise UserError(f"{where}: use lr_scale, which follows the schedule, not settings.lr")
     for hook in rule.hooks or ():
         if not getattr(hook, "call_for_each_param", False):
             raise UserError(

@@ -9,15 +9,16 @@ import bisect
 import logging
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import chainer
 
-from chainer_det.config.kinds import NonNegative, Positive, Share
+from chainer_det.config.kinds import Natural, NonNegative, Positive, Share
 from chainer_det.errors import UserError
 from chainer_det.training.step_size import attribute_name, step_size_name
 from chainer_det.training.timeline import Moment, Span, Timeline
-from chainer_det.training.triggers import PlannedTrigger, Trigger, as_trigger
+from chainer_det.training.triggers import ManualScheduleTrigger, PlannedTrigger, Trigger, as_trigger
 
 EVERY_ITERATION: Span = (1, "iteration")
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 class Schedule(chainer.training.Extension, abc.ABC):
     priority = chainer.training.PRIORITY_READER - 50  # After the rate in use has been logged.
     is_curve = False
+    scales = True  # Whether its iterations stretch under `reference_batch_size`.
 
     def __init__(self, attr: str, trigger: Any) -> None:
         self.attr, self.steps = attr, as_trigger(trigger)
@@ -55,8 +57,7 @@ class Schedule(chainer.training.Extension, abc.ABC):
         name = attribute_name(optimizer, self.attr)
         if name == "alpha" != step_size_name(optimizer):
             logger.warning(f"{type(optimizer).__name__}'s `alpha` is not its step size; `lr` is.")
-        settings = vars(optimizer).setdefault("scheduled_settings", {})
-        self.setting = settings.setdefault(name, Setting(optimizer, name))
+        self.setting = _setting(optimizer, name)
         self.setting.add(self)
 
     def initialize(self, trainer: Any) -> None:
@@ -76,6 +77,7 @@ class Setting:
         self._optimizer, self._name, self._base = optimizer, name, getattr(optimizer, name)
         self._curve: Schedule | None = None
         self._factors: list[Schedule] = []
+        self.batch_ratio = Fraction(1)
 
     def add(self, schedule: Schedule) -> None:
         if not schedule.is_curve:
@@ -89,11 +91,40 @@ class Setting:
             )
 
     def value(self, timeline: Timeline, iteration: int) -> float:
-        value = self._curve.at(timeline, iteration, self._base) if self._curve else self._base
-        return value * math.prod(f.at(timeline, iteration, self._base) for f in self._factors)
+        def of(schedule: Schedule) -> float:
+            return schedule.at(
+                timeline.for_batch_ratio(self.batch_ratio if schedule.scales else Fraction(1)),
+                iteration,
+                self._base,
+            )
+
+        value = (of(self._curve) if self._curve else self._base) * math.prod(map(of, self._factors))
+        return value * self.batch_ratio if self._name == step_size_name(self._optimizer) else value
 
     def apply(self, timeline: Timeline, iteration: int) -> None:
         setattr(self._optimizer, self._name, self.value(timeline, iteration))
+
+
+def settings_of(optimizer: Any) -> dict[str, Setting]:
+    """The attributes that follow a schedule."""
+    return vars(optimizer).setdefault("scheduled_settings", {})
+
+
+def _setting(optimizer: Any, name: str) -> Setting:
+    return settings_of(optimizer).setdefault(name, Setting(optimizer, name))
+
+
+def rescale_for_batch(trainer: Any, ratio: Fraction) -> None:
+    """The linear scaling rule, for a batch that is `ratio` times the recipe's."""
+    optimizer = trainer.updater.get_optimizer("main")
+    _setting(optimizer, attribute_name(optimizer, "lr"))
+    for setting in settings_of(optimizer).values():
+        setting.batch_ratio = ratio
+        setting.apply(Timeline.of(trainer), 0)
+    logger.info(
+        f"reference_batch_size: lr is multiplied by {ratio}, and the iterations of `stop` and of "
+        f"the schedules by {1 / ratio}."
+    )
 
 
 class ExponentialShift(Schedule):
@@ -122,6 +153,8 @@ class ExponentialShift(Schedule):
 
 class Warmup(Schedule):
     """A factor that rises from `start_factor` to 1 over `length`: linearly, or with a `power`."""
+
+    scales = False
 
     def __init__(
         self,
@@ -176,6 +209,20 @@ class PolynomialShift(_Decay):
         return (1 - progress) ** self.power
 
 
+class LinearShift(PolynomialShift):
+    """A curve: a straight line from the configured value to `target`."""
+
+    def __init__(
+        self,
+        target: float = 0,
+        offset: Moment = (0, "iteration"),
+        until: Span = (1, "run"),
+        attr: str = "lr",
+        trigger: Trigger = EVERY_ITERATION,
+    ) -> None:
+        super().__init__(1, target, offset, until, attr, trigger)
+
+
 class CosineAnnealing(_Decay):
     """A curve: half a cosine, down to `minimum`."""
 
@@ -207,6 +254,35 @@ class ManualShift(Schedule):
 
     def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
         return [base, *self.values][min(self.steps.count(timeline, iteration), len(self.values))]
+
+
+class DarknetLRScheduler(Schedule):
+    """A curve: `(t / burn_in) ** power` of the value at first, then `rate` times at each step.
+
+    The steps are iterations. `target` limits the drops, and `init` replaces the configured value.
+    """
+
+    is_curve = True
+
+    def __init__(
+        self,
+        rate: NonNegative = 0.1,
+        step_trigger: Sequence[Natural] = (),
+        power: Positive = 4,
+        burn_in: Natural = 1000,
+        init: float | None = None,
+        target: NonNegative | None = None,
+        attr: str = "lr",
+    ) -> None:
+        super().__init__(attr, EVERY_ITERATION)
+        steps = ManualScheduleTrigger([t for t in step_trigger if t > burn_in], "iteration")
+        self._drops = ExponentialShift(rate, attr, target, steps)
+        self.power, self.burn_in, self.init = power, burn_in, init
+
+    def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
+        base = base if self.init is None else self.init
+        rise = _progress(iteration, 0, self.burn_in) ** self.power
+        return base * rise * self._drops.evaluate(timeline, iteration, base)
 
 
 def _progress(iteration: int, start: int, end: int) -> float:

@@ -15,6 +15,7 @@ import numpy as np
 from chainer_det.config.kinds import Count
 from chainer_det.errors import UserError
 from chainer_det.models.weights import npz
+from chainer_det.training.averaging import averaged
 from chainer_det.training.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, RunFolder
 from chainer_det.training.triggers import Mode, Record
 
@@ -68,7 +69,7 @@ class Snapshot(chainer.training.Extension):
         }
         # The weights go first: once the last snapshot exists, the run counts as finished.
         label_names = self._run.experiment["label_names"]
-        npz.write_weights(folder / LAST_WEIGHTS, npz.arrays_of(self._model), label_names)
+        npz.write_weights(folder / LAST_WEIGHTS, _weights(trainer, self._model), label_names)
         npz.write_npz(path, arrays, notes)
         if self._keep:
             # A copy under another name is the user's, and so is another run's snapshot.
@@ -100,7 +101,7 @@ class SnapshotObject(chainer.training.Extension):
 
     def __call__(self, trainer: Any) -> None:
         path = Path(trainer.out, self._filename.format(trainer))
-        npz.write_weights(path, npz.arrays_of(self._target), self._label_names)
+        npz.write_weights(path, _weights(trainer, self._target), self._label_names)
 
 
 class BestModel(chainer.training.Extension):
@@ -128,7 +129,7 @@ class BestModel(chainer.training.Extension):
         value = self.record.read(trainer.observation)
         if value is not None and self.record.beaten_by(value):
             self.iteration = trainer.updater.iteration
-            self._weights = {key: a.copy() for key, a in npz.arrays_of(self._model).items()}
+            self._weights = _weights(trainer, self._model)
             self._write(trainer)
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
@@ -139,6 +140,11 @@ class BestModel(chainer.training.Extension):
 
     def _write(self, trainer: Any) -> None:
         npz.write_weights(Path(trainer.out, BEST_WEIGHTS), self._weights, self._label_names)
+
+
+def _weights(trainer: Any, link: Any) -> npz.Arrays:
+    with averaged(trainer):
+        return {key: array.copy() for key, array in npz.arrays_of(link).items()}
 
 
 def class_name(extension: Any) -> str:

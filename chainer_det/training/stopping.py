@@ -1,12 +1,14 @@
 """When a run ends: at its length, on a condition, or on a signal. All ranks agree."""
 
+import math
+from fractions import Fraction
 from typing import Any
 
 import chainer
 
 from chainer_det.runtime.signals import StopRequest
 from chainer_det.runtime.world import Communicator, all_gather
-from chainer_det.training.timeline import Timeline
+from chainer_det.training.timeline import Timeline, exact
 from chainer_det.training.triggers import IntervalTrigger, Wrapping, as_trigger
 
 _NEVER = (1 << 62, "iteration")
@@ -15,13 +17,15 @@ _NEVER = (1 << 62, "iteration")
 class Stop(Wrapping):
     """The trainer's stop trigger. `stop` is `[length, unit]`, or a trigger that ends the run."""
 
-    def __init__(self, stop: Any, comm: Communicator) -> None:
+    def __init__(self, stop: Any, comm: Communicator, batch_ratio: Fraction = Fraction(1)) -> None:
         stop = as_trigger(stop)
         self._length: tuple[float, str]
         if isinstance(stop, IntervalTrigger):
             self._length, stop = (stop.period, stop.unit), None
         else:
             self._length = getattr(stop, "get_training_length", lambda: _NEVER)()
+        if self._length[1] == "iteration" and self.is_bounded:
+            self._length = (math.ceil(exact(self._length[0]) / batch_ratio), "iteration")
         super().__init__(stop)
         self._comm = comm
         self.request = StopRequest()

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chainer_det.data.loader import Loader, Pipeline
+from chainer_det.data.loader import Loader
 from chainer_det.data.order import BatchOrder
+from chainer_det.data.pipeline import Pipeline
 from chainer_det.errors import RunError, UserError
 
 

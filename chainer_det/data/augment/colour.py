@@ -4,9 +4,11 @@ import functools
 
 import cv2
 import numpy as np
+from chainercv.transforms import pca_lighting
 
 from chainer_det.config.kinds import Natural, NonNegative
 from chainer_det.data.augment.scene import Augmentation, Scene
+from chainer_det.runtime.streams import seed_host_generators
 
 Array = np.ndarray
 
@@ -49,6 +51,19 @@ class RandomDistort(Augmentation):
         scene.recolour(functools.partial(_look_up_in_hsv, in_hsv))
         if stretch and not contrast_first:
             scene.recolour(functools.partial(_look_up, contrast))
+
+
+class PCALighting(Augmentation):
+    """Shifts the colours along ImageNet's principal axes, as AlexNet's training did."""
+
+    def __init__(self, sigma: NonNegative = 25.5) -> None:
+        self.sigma = sigma
+
+    def apply(self, scene: Scene, rng: np.random.Generator) -> None:
+        seed_host_generators(rng)
+        shift = pca_lighting(np.zeros((3, 1, 1)), self.sigma).ravel()
+        table = _table(np.rint(_LEVELS[:, None] + shift))[None]
+        scene.recolour(functools.partial(_look_up, table))
 
 
 def _table(values: Array) -> Array:

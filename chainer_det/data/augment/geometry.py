@@ -1,4 +1,4 @@
-"""Augmentations that move pixels and boxes. Their distributions are ChainerCV's."""
+"""Augmentations that move pixels and boxes. Those of SSD's recipe draw as ChainerCV's do."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from chainercv.utils import bbox_iou
 
-from chainer_det.config.kinds import Count, Range, Share
+from chainer_det.config.kinds import Count, Natural, Positive, Range, Share
 from chainer_det.data.augment.scene import Augmentation, Scene
 
 Ratio = Annotated[float, Range("1 or more", 1)]
@@ -26,6 +26,54 @@ class RandomFlip(Augmentation):
         for axis in self.axes:
             if rng.random() < 0.5:
                 scene.flip(axis)
+
+
+class RandomRotate90(Augmentation):
+    """Turns the image by 0, 90, 180 or 270 degrees, each as likely."""
+
+    def apply(self, scene: Scene, rng: np.random.Generator) -> None:
+        for _ in range(rng.integers(4)):
+            scene.transpose()
+            scene.flip(0)
+
+
+class ScaleJitter(Augmentation):
+    """Zooms in or out, around a random point. Objects grow by `min_scale` to `max_scale`."""
+
+    def __init__(
+        self,
+        min_scale: Positive = 0.5,
+        max_scale: Positive = 2,
+        fill: tuple[Level, Level, Level] = IMAGENET_MEAN,
+    ) -> None:
+        if min_scale > max_scale:
+            raise ValueError("min_scale is above max_scale")
+        self.scales, self.fill = (min_scale, max_scale), fill
+
+    def apply(self, scene: Scene, rng: np.random.Generator) -> None:
+        scale = np.exp(rng.uniform(*np.log(self.scales)))
+        height, width = (max(round(length / scale), 1) for length in scene.size)
+        reframe(scene, (height, width), self.fill, rng)
+
+
+class PadAndCrop(Augmentation):
+    """Adds `pad` pixels on each side, and cuts out a random window of `size` (height, width).
+
+    The window is by default as large as the image. A smaller image is padded to fill it.
+    """
+
+    def __init__(
+        self,
+        pad: Natural = 32,
+        size: tuple[Count, Count] | None = None,
+        fill: tuple[Level, Level, Level] = IMAGENET_MEAN,
+    ) -> None:
+        self.pad, self.size, self.fill = pad, size, fill
+
+    def apply(self, scene: Scene, rng: np.random.Generator) -> None:
+        (height, width), pad = scene.size, self.pad
+        scene.pad((height + 2 * pad, width + 2 * pad), (pad, pad), self.fill)
+        reframe(scene, self.size or (height, width), self.fill, rng)
 
 
 class RandomExpand(Augmentation):
@@ -85,3 +133,15 @@ class RandomIoUCrop(Augmentation):
         extent = (np.stack([scale / stretch, scale * stretch], axis=1) * size).astype(int).clip(1)
         corner = rng.integers((size - extent).clip(1))
         return np.hstack([corner, corner + extent])
+
+
+def reframe(
+    scene: Scene, size: tuple[int, int], fill: Sequence[float], rng: np.random.Generator
+) -> None:
+    """Pad and crop the canvas to `size`, at a random place."""
+    height, width = np.maximum(scene.size, size).tolist()
+    if (height, width) != scene.size:
+        top, left = rng.integers(np.subtract((height, width), scene.size) + 1).tolist()
+        scene.pad((height, width), (top, left), fill)
+    top, left = rng.integers(np.subtract(scene.size, size) + 1).tolist()
+    scene.crop(top, left, top + size[0], left + size[1])

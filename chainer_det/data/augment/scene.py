@@ -23,6 +23,9 @@ Recolour = Callable[[Array], Array]
 class Scene:
     """`pixels` (HWC uint8) lie at `offset` on a canvas of `size`. Boxes are on the canvas."""
 
+    size: Size
+    bbox: Array
+    label: Array
     _pixels: Array
     _offset: Array
     _flipped: list[bool]
@@ -30,9 +33,7 @@ class Scene:
     _recolours: list[Recolour]
 
     def __init__(self, pixels: Array, bbox: Array, label: Array) -> None:
-        self.size: Size = (pixels.shape[0], pixels.shape[1])
-        self.bbox, self.label = bbox, label
-        self._start_from(pixels)
+        self.replace_with(pixels, bbox, label)
 
     @classmethod
     def of(cls, sample: Any) -> "Scene":
@@ -55,6 +56,17 @@ class Scene:
         self._offset[axis] = self.size[axis] - self._offset[axis] - self._pixels.shape[axis]
         self.bbox = self.bbox.copy()
         self.bbox[:, [axis, axis + 2]] = self.size[axis] - self.bbox[:, [axis + 2, axis]]
+
+    def transpose(self) -> None:
+        """Swap rows and columns."""
+        self._pixels, self._offset = self._pixels.transpose(1, 0, 2), self._offset[::-1].copy()
+        self._flipped.reverse()
+        self.size, self.bbox = (self.size[1], self.size[0]), self.bbox[:, [1, 0, 3, 2]]
+
+    def replace_with(self, pixels: Array, bbox: Array, label: Array) -> None:
+        self.size = (pixels.shape[0], pixels.shape[1])
+        self.bbox, self.label = bbox, label
+        self._start_from(pixels)
 
     def pad(self, size: Size, offset: Size, fill: Sequence[float]) -> None:
         """Put the canvas at `offset` on a larger one."""

@@ -73,7 +73,7 @@ class _ResNet(chainer.Chain):
         if frozen_bn:
             for path, param in self.namedparams():
                 set_trainable(param, "/bn/" not in path)
-            fix_statistics_of_frozen(self)
+            fix_statistics_of_frozen(self, for_good=True)
 
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
         # Scaling the filters is cheaper than scaling the images.

@@ -1,6 +1,5 @@
 """Faster R-CNN on a feature pyramid: ChainerCV's two ResNet models, and one for any backbone."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +16,7 @@ from chainer_det.errors import UserError
 from chainer_det.kernels.roi_functions import RoIAlign
 from chainer_det.models.faster_rcnn.prediction import TwoStagePrediction
 from chainer_det.models.inputs import IMAGENET_MEAN, feature_maps, trace
+from chainer_det.models.top_down import TopDown
 from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights import timm
 
@@ -136,31 +136,19 @@ class FasterRCNN(_Pyramidal):
         sources.load_backbone(self.extractor.base, source)
 
 
-class _Pyramid(chainer.Chain):
+class _Pyramid(TopDown):
     mean = IMAGENET_MEAN
 
     def __init__(self, backbone: Any, min_stride: int, channels: int) -> None:
-        super().__init__()
         indices, strides, widths = zip(*feature_maps(backbone, 128, min_stride))
-        if any(coarse != 2 * fine for fine, coarse in itertools.pairwise(strides)):
-            raise ValueError(f"the strides of the backbone's maps must double, but are {strides}")
+        super().__init__(strides, widths, channels)
         self._first_map = indices[0]
         self.scales = tuple(1 / stride for stride in (*strides, 2 * strides[-1]))
-        init = chainer.initializers.GlorotNormal()
         with self.init_scope():
             self.base = backbone
-            self.inner = chainer.ChainList(
-                *(L.Convolution2D(n, channels, 1, initialW=init) for n in widths)
-            )
-            self.outer = chainer.ChainList(
-                *(L.Convolution2D(channels, channels, 3, pad=1, initialW=init) for _ in widths)
-            )
 
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
-        maps = [inner(h) for inner, h in zip(self.inner, self.base(x)[self._first_map :])]
-        for level in reversed(range(len(maps) - 1)):
-            maps[level] += F.unpooling_2d(maps[level + 1], 2, cover_all=False)
-        maps = [outer(h) for outer, h in zip(self.outer, maps)]
+        maps = self.merge(self.base(x)[self._first_map :])
         return [*maps, F.max_pooling_2d(maps[-1], 1, stride=2, cover_all=False)]
 
 

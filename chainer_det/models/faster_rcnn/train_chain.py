@@ -5,7 +5,8 @@ are chosen on the host.
 """
 
 import abc
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import chainer
@@ -51,13 +52,21 @@ class _TwoStageChain(chainer.Chain):
         with self.init_scope():
             self.model = model
         self.encoder, self.comm = encoder, comm or Alone()
+        self._padded: Size | None = None
+
+    @contextlib.contextmanager
+    def whole_batch(self, batch: Sequence[tuple[Any, ...]], n_parts: int) -> Iterator[None]:
+        """Within the block, parts of `batch` are padded as the whole would be."""
+        self._padded = self._common_size(batch)
+        try:
+            yield
+        finally:
+            self._padded = None
 
     def converter(self, batch: Sequence[tuple[Any, ...]], device: Any = None) -> tuple[Any, ...]:
-        """Pads to the largest image of the global batch, so the number of ranks does not matter."""
         pixels, bboxes, labels, scales, seeds = zip(*batch)
         sizes = [image.shape[:2] for image in pixels]
-        height, width = np.max([s for part in all_gather(self.comm, sizes) for s in part], axis=0)
-        padded = round_up((int(height), int(width)), getattr(self.model, "stride", 1))
+        padded = self._padded or self._common_size(batch)
         mean = (self.model if hasattr(self.model, "mean") else self.model.extractor).mean
         return stack_images(pixels, mean, self.device, padded), bboxes, labels, scales, sizes, seeds
 
@@ -86,6 +95,12 @@ class _TwoStageChain(chainer.Chain):
     @abc.abstractmethod
     def _losses(self, imgs: Any, truths: list[_Truth], scales: list[float]) -> list[Any]:
         """The box and class losses of the RPN, and those of the head."""
+
+    def _common_size(self, batch: Sequence[tuple[Any, ...]]) -> Size:
+        """That of the global batch's largest image, so the number of ranks does not matter."""
+        everyone = all_gather(self.comm, [example[0].shape[:2] for example in batch])
+        height, width = np.max([size for part in everyone for size in part], axis=0).tolist()
+        return round_up((height, width), getattr(self.model, "stride", 1))
 
     def _join(self, samples: list[Sample]) -> _Rows:
         counts = [len(sample.chosen) for sample in samples]

@@ -16,6 +16,7 @@ from chainer_det.data.dataset import clip_boxes
 from chainer_det.models import boxes
 from chainer_det.models.inputs import IMAGENET_MEAN, feature_maps, resized, stack_images, trace
 from chainer_det.models.ssd.targets import default_boxes, offset_scale
+from chainer_det.models.top_down import TopDown
 from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.npz import Arrays
@@ -98,6 +99,8 @@ class SSD(_Predicting):
     """SSD on a backbone's maps from `min_stride` on, and on added ones down to a 2x2 grid.
 
     `sizes` are the anchors' sides as shares of `insize`: one for each map, and one beyond.
+    Without them, `anchor_size` is the side in pixels on the finest map, doubled on each next one.
+    `pyramid_channels` adds a feature pyramid of that width.
     """
 
     max_candidates = 1000
@@ -114,10 +117,14 @@ class SSD(_Predicting):
         extra_channels: Count = 256,
         sizes: Sequence[Positive] | None = None,
         aspect_ratios: Sequence[Positive] = (2,),
+        anchor_size: Positive | None = None,
+        pyramid_channels: Count | None = None,
     ) -> None:
-        extractor = _Extractor(backbone, insize, min_stride, extra_channels)
+        extractor = _Extractor(backbone, insize, min_stride, extra_channels, pyramid_channels)
         n_maps = len(extractor.grids)
-        if sizes is None:
+        if sizes is None and anchor_size:
+            sizes = [min(anchor_size * 2**level / insize, 1.05) for level in range(n_maps + 1)]
+        elif sizes is None:
             sizes = [0.1, *np.linspace(0.2, 1.05, n_maps)]
         if len(sizes) != n_maps + 1:
             raise ValueError(
@@ -142,12 +149,20 @@ class SSD(_Predicting):
 
 
 class _Extractor(chainer.Chain):
-    def __init__(self, backbone: Any, insize: int, min_stride: int, channels: int) -> None:
+    def __init__(
+        self,
+        backbone: Any,
+        insize: int,
+        min_stride: int,
+        channels: int,
+        pyramid_channels: int | None,
+    ) -> None:
         super().__init__()
-        self.insize = insize
-        self._first_map = feature_maps(backbone, insize, min_stride)[0][0]
+        indices, strides, widths = zip(*feature_maps(backbone, insize, min_stride))
+        self.insize, self._first_map = insize, indices[0]
         with self.init_scope():
             self.base = backbone
+            self.pyramid = TopDown(strides, widths, pyramid_channels) if pyramid_channels else None
             self.extra = chainer.ChainList()
         self.grids = [h.shape[2] for h in trace(self, 1, 3, insize, insize)]
         init = chainer.initializers.HeNormal()
@@ -159,6 +174,8 @@ class _Extractor(chainer.Chain):
 
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
         maps = list(self.base(x))[self._first_map :]
+        if self.pyramid:
+            maps = [F.relu(h) for h in self.pyramid.merge(maps)]
         for layer in self.extra:
             maps.append(layer(maps[-1]))
         return maps

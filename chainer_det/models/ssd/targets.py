@@ -1,6 +1,6 @@
 """What SSD should predict for an image. Runs in the loader's workers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -9,8 +9,10 @@ from chainer.backends.cuda import to_cpu
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.boxes import match_one_to_one_first
 from chainer_det.models import boxes
+from chainer_det.models.ssd.adaptive_matching import match_adaptively
 
 Array = np.ndarray
+Matching = Literal["iou", "adaptive"]
 
 _INTERPOLATIONS = (
     cv2.INTER_LINEAR,
@@ -35,10 +37,17 @@ def offset_scale(model: Any) -> Array:
 class SSDEncoder:
     """A scene to square uint8 pixels, and each anchor's offsets and label (0: background)."""
 
-    def __init__(self, model: Any, iou_thresh: float, random_interpolation: bool) -> None:
+    def __init__(
+        self, model: Any, iou_thresh: float, random_interpolation: bool, matching: Matching = "iou"
+    ) -> None:
         self.insize, self.anchors = model.insize, default_boxes(model)
         self.iou_thresh, self._unit = iou_thresh, offset_scale(model)
         self._interpolations = _INTERPOLATIONS if random_interpolation else _INTERPOLATIONS[:1]
+        self.matching = matching
+        self._levels = [
+            (grid**2, 2 + 2 * len(ratios))
+            for grid, ratios in zip(model.extractor.grids, model.multibox.aspect_ratios)
+        ]
 
     def input_size(self, size: tuple[int, int]) -> tuple[int, int]:
         return self.insize, self.insize
@@ -49,7 +58,10 @@ class SSDEncoder:
         return pixels, *self.encode(bbox, label)
 
     def encode(self, bbox: Array, label: Array) -> tuple[Array, Array]:
-        matches = match_one_to_one_first(self.anchors, bbox, self.iou_thresh)
+        if self.matching == "adaptive":
+            matches = match_adaptively(self.anchors, self._levels, bbox)
+        else:
+            matches = match_one_to_one_first(self.anchors, bbox, self.iou_thresh)
         positive = np.flatnonzero(matches >= 0)
         offsets, labels = np.zeros(self.anchors.shape, np.float32), np.zeros(len(matches), np.int32)
         offsets[positive] = (

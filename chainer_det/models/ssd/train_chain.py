@@ -1,22 +1,28 @@
 """SSD's loss."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import chainer
 import chainer.functions as F
 import numpy as np
 
 from chainer_det.config.kinds import Count, NonNegative, Share
+from chainer_det.models.boxes import MAX_LOG_SCALE
 from chainer_det.models.inputs import stack_images
-from chainer_det.models.ssd.targets import SSDEncoder
+from chainer_det.models.ssd.targets import Matching, SSDEncoder, offset_scale
 from chainer_det.runtime.world import Alone, Communicator
+
+Batch = Sequence[tuple[np.ndarray, ...]]
 
 
 class SSDTrainChain(chainer.Chain):
     """ChainerCV's multibox loss: `k` hard negatives a positive, localisation weighted by `alpha`.
 
     Unlike there, an image without boxes teaches something too: it gives `k` negatives.
+    `matching: adaptive` replaces `iou_thresh` by a threshold for each box. With `box_loss: giou`,
+    boxes learn from their overlap, and scores learn to predict it.
     """
 
     def __init__(
@@ -26,20 +32,31 @@ class SSDTrainChain(chainer.Chain):
         k: Count = 3,
         iou_thresh: Share = 0.5,
         random_interpolation: bool = True,
+        matching: Matching = "iou",
+        box_loss: Literal["smooth_l1", "giou"] = "smooth_l1",
         comm: Communicator = None,
     ) -> None:
         super().__init__()
         with self.init_scope():
             self.model = model
-        self.alpha, self.k, self.comm = alpha, k, comm or Alone()
-        self.encoder = SSDEncoder(model, iou_thresh, random_interpolation)
+        self.alpha, self.k, self.box_loss, self.comm = alpha, k, box_loss, comm or Alone()
+        self.encoder = SSDEncoder(model, iou_thresh, random_interpolation, matching)
+        self._normaliser: float | None = None
 
     def anchors(self, input_size: tuple[int, int]) -> np.ndarray:
         return self.encoder.anchors
 
-    def converter(
-        self, batch: Sequence[tuple[np.ndarray, ...]], device: Any = None
-    ) -> tuple[Any, ...]:
+    @contextlib.contextmanager
+    def whole_batch(self, batch: Batch, n_parts: int) -> Iterator[None]:
+        """Within the block, parts of `batch` are normalised as the whole would be."""
+        n_positive = sum(np.count_nonzero(example[2]) for example in batch)
+        self._normaliser = self._mean_over_ranks(n_positive) / n_parts
+        try:
+            yield
+        finally:
+            self._normaliser = None
+
+    def converter(self, batch: Batch, device: Any = None) -> tuple[Any, ...]:
         pixels, offsets, labels = zip(*batch)
         imgs = stack_images(pixels, self.model.mean, self.device)
         return imgs, self.device.send(np.stack(offsets)), self.device.send(np.stack(labels))
@@ -47,18 +64,44 @@ class SSDTrainChain(chainer.Chain):
     def forward(self, imgs: Any, gt_mb_locs: Any, gt_mb_labels: Any) -> chainer.Variable:
         locs, confs = self.model(imgs)
         positive = gt_mb_labels > 0
-        chosen = positive | _hard_negatives(confs.array, positive, self.k)
-        # The mean over ranks, since gradients are averaged over them.
-        n_positive = max(self.comm.allreduce_obj(int(positive.sum())), 1) / self.comm.size
-
         rows = positive.nonzero()
-        loc_loss = F.sum(F.huber_loss(locs[rows], gt_mb_locs[rows], 1, "no")) / n_positive
-        rows = chosen.nonzero()
-        errors = F.softmax_cross_entropy(confs[rows], gt_mb_labels[rows], reduce="no")
-        conf_loss = F.sum(errors) / n_positive
+        chosen = (positive | _hard_negatives(confs.array, positive, self.k)).nonzero()
+        logits, labels = confs[chosen], gt_mb_labels[chosen]
+        conf_errors = F.softmax_cross_entropy(logits, labels, reduce="no")
+        if self.box_loss == "giou" and len(rows[0]):
+            unit = self.xp.asarray(offset_scale(self.model))
+            iou, giou = _overlaps(locs[rows] * unit, gt_mb_locs[rows] * unit)
+            loc_errors, doubt = 1 - giou, self.xp.zeros(positive.shape, np.float32)
+            doubt[rows] = 1 - iou.array
+            as_background = F.softmax_cross_entropy(logits, 0 * labels, reduce="no")
+            conf_errors += (as_background - conf_errors) * doubt[chosen]
+        else:
+            loc_errors = F.huber_loss(locs[rows], gt_mb_locs[rows], 1, "no")
+        normaliser = self._normaliser or self._mean_over_ranks(len(rows[0]))
+        loc_loss, conf_loss = F.sum(loc_errors) / normaliser, F.sum(conf_errors) / normaliser
         loss = self.alpha * loc_loss + conf_loss
         chainer.report({"loss": loss, "loss/loc": loc_loss, "loss/conf": conf_loss}, self)
         return loss
+
+    def _mean_over_ranks(self, n_positive: int) -> float:
+        """The mean, since gradients are averaged over ranks."""
+        return max(self.comm.allreduce_obj(int(n_positive)), 1) / self.comm.size
+
+
+def _overlaps(predicted: Any, wanted: Any) -> tuple[Any, Any]:
+    """IoU and generalised IoU of boxes given as offsets. Neither depends on the anchor."""
+
+    def area(extent: Any) -> Any:
+        return extent[:, 0] * extent[:, 1]
+
+    size = F.exp(F.clip(predicted[:, 2:], -2 * MAX_LOG_SCALE, MAX_LOG_SCALE))
+    wanted_size = F.exp(wanted[:, 2:])
+    start, wanted_start = predicted[:, :2] - size / 2, wanted[:, :2] - wanted_size / 2
+    inner = F.minimum(start + size, wanted_start + wanted_size) - F.maximum(start, wanted_start)
+    common, hull = area(F.relu(inner)), area(size + wanted_size - inner)
+    union = area(size) + area(wanted_size) - common
+    iou = common / union
+    return iou, iou - 1 + union / hull
 
 
 def _hard_negatives(logits: Any, positive: Any, k: int) -> Any:

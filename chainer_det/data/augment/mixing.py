@@ -1,0 +1,60 @@
+"""Augmentations that make one example out of several."""
+
+import abc
+import itertools
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+
+from chainer_det.config.kinds import Positive, Share
+from chainer_det.data.augment.geometry import IMAGENET_MEAN, Scale, reframe
+from chainer_det.data.augment.scene import Scene
+
+Draw = Callable[[], Scene]
+
+
+class Mixing(abc.ABC):
+    probability: float
+
+    @abc.abstractmethod
+    def mix(self, scene: Scene, draw: Draw, rng: np.random.Generator) -> None:
+        """Change `scene`. `draw` gives another example, augmented up to this step."""
+
+
+class MixUp(Mixing):
+    """Blends in another image with a weight from Beta(alpha, alpha), and keeps both one's boxes."""
+
+    def __init__(self, alpha: Positive = 32, probability: Share = 0.5) -> None:
+        self.alpha, self.probability = alpha, probability
+
+    def mix(self, scene: Scene, draw: Draw, rng: np.random.Generator) -> None:
+        pixels, bboxes, labels = zip(scene.render(scene.size), draw().render(scene.size))
+        weight = rng.beta(self.alpha, self.alpha)
+        blend = cv2.addWeighted(pixels[0], weight, pixels[1], 1 - weight, 0)
+        scene.replace_with(blend, np.vstack(bboxes), np.concatenate(labels))
+
+
+class Mosaic(Mixing):
+    """Fills the image's four corners with parts of four images, shrunk by `min_scale` at most."""
+
+    def __init__(self, min_scale: Scale = 0.5, probability: Share = 1) -> None:
+        self.min_scale, self.probability = min_scale, probability
+
+    def mix(self, scene: Scene, draw: Draw, rng: np.random.Generator) -> None:
+        size = np.maximum(scene.size, 2)
+        centre = (size * rng.uniform(0.3, 0.7, 2)).astype(int).clip(1)
+        canvas, bboxes, labels = np.empty((*size, 3), np.uint8), [], []
+        halves = [((0, middle), (middle, end)) for middle, end in zip(centre, size)]
+        parts = (scene, draw(), draw(), draw())
+        for part, ((top, bottom), (left, right)) in zip(parts, itertools.product(*halves)):
+            tile = (int(bottom - top), int(right - left))
+            # One factor for both sides, so that objects keep their shape.
+            fit = np.sqrt(np.prod(size) / np.prod(part.size))
+            scale = max(fit * rng.uniform(self.min_scale, 1), *np.divide(tile, part.size))
+            height, width = (max(int(length / scale), 1) for length in tile)
+            reframe(part, (height, width), IMAGENET_MEAN, rng)
+            canvas[top:bottom, left:right], bbox, label = part.render(tile)
+            bboxes.append(bbox + np.array([top, left, top, left], np.float32))
+            labels.append(label)
+        scene.replace_with(canvas, np.vstack(bboxes), np.concatenate(labels))
