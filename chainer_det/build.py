@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import chainer
+import numpy as np
 from chainercv.links.model import faster_rcnn, fpn, ssd
 
 from chainer_det.config.components import instantiate
 from chainer_det.config.inheritance import bundled_configs
 from chainer_det.config.paths import expand
 from chainer_det.data.loader import Loader, require_divisible
-from chainer_det.data.pipeline import Pipeline, Until
+from chainer_det.data.pipeline import Pipeline, Until, encoder_of
 from chainer_det.data.splits import Splits, combine
 from chainer_det.errors import UserError
 from chainer_det.kernels.plug import use_kernels
@@ -32,6 +33,7 @@ from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Communicator, all_gather, create_communicator, on_main
 from chainer_det.schema import Config, checked, is_saved_config
 from chainer_det.training import resume as resuming
+from chainer_det.training.evaluators import BATCH_SIZE
 from chainer_det.training.extending import add_extensions
 from chainer_det.training.fitting_to_data import settle_auto
 from chainer_det.training.initial_weights import model_settings_of, start_from
@@ -123,7 +125,7 @@ def build_data(
         sources[name] = built if isinstance(data[name], list) else [built]
     if errors:
         raise UserError("\n".join(map(str, errors))) from errors[0]
-    splits = combine(sources, data.get("classes"), data.get("rename"), label_names)
+    splits = combine(sources, data.get("classes"), data.get("rename"), label_names, data["as_is"])
     lengths = all_gather(comm, [len(dataset) for dataset in splits.datasets.values()])
     if any(other != lengths[0] for other in lengths):
         raise UserError(f"the ranks see different data: their numbers of images are {lengths}")
@@ -140,16 +142,17 @@ def assemble(
     """Everything between the data and the run folder. Writes no file."""
     comm, fresh = context["comm"], saved is None
     earlier = (
-        saved.experiment["config"]["model"]
+        saved.experiment.get("config", {}).get("model", {})
         if saved
         else on_main(comm, lambda: model_settings_of(config.get("weights")))
     )
     settle_auto(config, splits.datasets["train"], earlier)
     context = context | class_context(splits.label_names)
     context |= {key: config.get(key) for key in ("seed", "precision", "loss_scale")}
-    context |= {name: splits.datasets.get(name) for name in SPLITS}
+    context |= _data_context(config, splits) | _device_context(context["device"])
     model = context["model"] = build_model(config["model"], context)
     chain = context["train_chain"] = build_train_chain(config, context)
+    context["predictor"] = getattr(chain, "predictor", model)
     batch_size = config["data"]["batch_size"] * _n_accumulated(config)
     batch_ratio = Fraction(batch_size, config.get("reference_batch_size") or batch_size)
     stop = Stop(instantiate(config["stop"], context), comm, batch_ratio)
@@ -179,6 +182,22 @@ def class_context(label_names: Sequence[str]) -> Context:
     return {"label_names": tuple(label_names), "n_fg_class": len(label_names)}
 
 
+def _data_context(config: Config, splits: Splits) -> Context:
+    context: Context = {name: splits.datasets.get(name) for name in SPLITS}
+    size = context["valid_batch_size"] = config["data"].get("valid_batch_size") or BATCH_SIZE
+    if context["valid"] is not None:
+        context["valid_iterator"] = chainer.iterators.SerialIterator(
+            context["valid"], size, False, False
+        )
+    return context
+
+
+def _device_context(device: Any) -> Context:
+    """As scripts written for older Chainers name a device."""
+    number = device.device.id if device.xp is not np else -1
+    return {"device_id": number, "devices": {"main": number}}
+
+
 def build_model(node: Any, context: Context) -> Any:
     """With random weights: `load_initial_weights` follows where they are needed."""
     seed_global_generators(stream(context["seed"], "initial weights"))
@@ -200,7 +219,13 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
     model = context["model"]
     node = config.get("train_chain")
     suited = next((chain for family, chain in _DEFAULT_CHAINS if isinstance(model, family)), None)
-    if node and node.built_in and suited and node.entry.target is not suited:
+    if (
+        node
+        and node.built_in
+        and suited
+        and node["type"] != "OwnLoss"
+        and node.entry.target is not suited
+    ):
         if node.place.origin.folder not in {file.parent for file in bundled_configs().values()}:
             raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
         node = config["train_chain"] = None  # It came with a model that has been replaced.
@@ -232,14 +257,15 @@ def build_loader(config: Config, context: Context, stop: Stop) -> Loader:
             step, lambda: Timeline(loader.order, stop.get_training_length()).iteration_at(*until)
         )
 
-    encoder = getattr(context["train_chain"], "encoder", None)
     pipeline = Pipeline(
         context["train"],
         [build_step(node) for node in data.get("augment") or ()],
-        encoder if hasattr(encoder, "input_size") else None,
+        encoder_of(context["train_chain"]),
     )
     batch_size = data["batch_size"] * _n_accumulated(config)
-    loader = Loader(pipeline, batch_size, config["seed"], data["workers"], comm.rank, comm.size)
+    loader = Loader(
+        pipeline, batch_size, config["seed"], data["workers"], comm.rank, comm.size, data["shuffle"]
+    )
     return loader
 
 

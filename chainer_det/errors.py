@@ -1,7 +1,9 @@
 """The errors that reach the user as a message instead of a traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(ValueError):
@@ -10,6 +12,17 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that cannot go on, for a cause that the message explains. Exit status 1."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that only one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"this needs {module} ({error}). Install the `{extra}` extra: "
+            f"pip install '.[{extra}]' in chainer_det's checkout"
+        ) from error
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -11,15 +11,25 @@ from chainer_det.config.components import Entry, Slot
 from chainer_det.config.kinds import Count, NonNegative, Positive, Share
 from chainer_det.data.augment import colour, geometry, mixing
 from chainer_det.data.splits import Holdout
+from chainer_det.models import adapters
 from chainer_det.models.backbones import resnet, tiny
 from chainer_det.models.faster_rcnn import pyramid, vgg
 from chainer_det.models.faster_rcnn.train_chain import FasterRCNNTrainChain, FPNTrainChain
 from chainer_det.models.ssd import network as ssd
 from chainer_det.models.ssd.train_chain import SSDTrainChain
-from chainer_det.training import evaluators, reports, schedules, snapshots, triggers
+from chainer_det.training import (
+    evaluators,
+    observers,
+    reports,
+    schedules,
+    snapshots,
+    trackers,
+    triggers,
+)
 from chainer_det.training.log_report import LogReport
 from chainer_det.training.timeline import Deadline
 from chainer_det.training.updater import StandardUpdater
+from chainer_det.training.validation_loss import Evaluator
 
 _OPTIMIZER_KINDS = {
     **dict.fromkeys(("lr", "alpha", "eps", "eta", "weight_decay_rate"), NonNegative),
@@ -67,6 +77,7 @@ TRAIN_CHAINS = {
     "SSDTrainChain": Entry(SSDTrainChain),
     "FasterRCNNTrainChain": Entry(FasterRCNNTrainChain),
     "FPNTrainChain": Entry(FPNTrainChain),
+    "OwnLoss": Entry(adapters.own_loss),
 }
 
 DATASETS = {
@@ -91,6 +102,7 @@ AUGMENTATIONS = {
     "PCALighting": Entry(colour.PCALighting),
     "MixUp": Entry(mixing.MixUp),
     "Mosaic": Entry(mixing.Mosaic),
+    "YOLOTransform": Entry(adapters.yolo_transform),
 }
 
 OPTIMIZERS = {
@@ -144,18 +156,26 @@ EXTENSIONS = {
     "ManualShift": Entry(schedules.ManualShift, ranks="all"),
     "DetectionVOCEvaluator": _on_validation_data(evaluators.DetectionVOCEvaluator, "all"),
     "DetectionCOCOEvaluator": _on_validation_data(evaluators.DetectionCOCOEvaluator, "all"),
+    "Evaluator": _on_validation_data(Evaluator, "all"),
     "DetectionPictures": _on_validation_data(evaluators.DetectionPictures, "main"),
     "LogReport": Entry(LogReport, ranks="main"),
     "PrintReport": Entry(reports.PrintReport, ranks="main"),
     "ProgressBar": Entry(reports.ProgressBar, ranks="main"),
     "PlotReport": Entry(reports.PlotReport, aliases={"file_name": "filename"}, ranks="main"),
-    "observe_lr": Entry(reports.observe_lr, ranks="main"),
+    "observe_lr": Entry(observers.observe_lr, ranks="main"),
+    "observe_value": Entry(observers.observe_value, ranks="main"),
+    "ParameterStatistics": Entry(observers.ParameterStatistics, ranks="main"),
+    "dump_graph": Entry(observers.DumpGraph, aliases={"out_name": "filename"}, ranks="main"),
+    "TensorBoard": Entry(trackers.TensorBoard, ranks="main"),
+    "Sacred": Entry(trackers.Sacred, ranks="main"),
     "snapshot": Entry(snapshots.Snapshot, ranks="main"),
     "snapshot_object": Entry(snapshots.SnapshotObject, wiring={"target": "model"}, ranks="main"),
     "BestModel": Entry(snapshots.BestModel, ranks="main"),
 }
 
 _CLASSES = ("comm", "n_fg_class", "label_names")
+_TRAINING = (*_CLASSES, "model", "train_chain", "optimizer", "device", "device_id", "devices")
+_DATA = ("train", "valid", "test", "valid_iterator", "valid_batch_size")
 
 SLOTS = {
     "model": Slot(MODELS, _CLASSES),
@@ -165,24 +185,18 @@ SLOTS = {
     "augmentation": Slot(AUGMENTATIONS, (*_CLASSES, "model"), {"until": Deadline | None}),
     "optimizer": Slot(OPTIMIZERS),
     "hook": Slot(HOOKS),
-    "updater": Slot(
-        UPDATERS,
-        (
-            *_CLASSES,
-            "model",
-            "train_chain",
-            "iterator",
-            "optimizer",
-            "device",
-            "seed",
-            "precision",
-            "loss_scale",
-        ),
-    ),
+    "updater": Slot(UPDATERS, (*_TRAINING, "iterator", "seed", "precision", "loss_scale")),
     "trigger": Slot(TRIGGERS),
     "extension": Slot(
         EXTENSIONS,
-        (*_CLASSES, "model", "train_chain", "optimizer", "device", "train", "valid", "test", "run"),
-        {"trigger": triggers.Trigger, "priority": int, "ranks": Literal["all", "main"]},
+        (*_TRAINING, *_DATA, "predictor", "run"),
+        {
+            "trigger": triggers.Trigger,
+            "call_on": triggers.Trigger,
+            "after": Deadline,
+            "before_training": bool,
+            "priority": int,
+            "ranks": Literal["all", "main"],
+        },
     ),
 }

@@ -8,13 +8,18 @@ from typing import Annotated, Any, Literal
 from chainer_det.config.checker import check
 from chainer_det.config.inheritance import find_config, load_tree
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Natural, Positive
+from chainer_det.config.legacy.reading import Launch
+from chainer_det.config.legacy.translation import translate
 from chainer_det.config.tree import IN_CODE, Origin, Place, Section
 from chainer_det.kernels.plug import Kernels
 from chainer_det.registry import SLOTS
 from chainer_det.runtime.device import DeviceSetting
+from chainer_det.runtime.gpu_settings import GPUSettings
+from chainer_det.runtime.world import launched_as
 from chainer_det.training.loss_scaling import LossScale
 from chainer_det.training.parameters import Hook, Rule
 from chainer_det.training.run_folder import CONFIG, INFO, read_info
+from chainer_det.training.search import Search
 from chainer_det.training.updater import Precision
 
 Dataset = Annotated[Any, InSlot("dataset")]
@@ -30,7 +35,10 @@ class DataKeys:
     classes: Sequence[str] | None = None
     rename: Mapping[str, str | None] | None = None
     batch_size: Count = 8
+    valid_batch_size: Count | None = None
     workers: Natural = 1
+    shuffle: bool = True
+    as_is: bool = False
     augment: Sequence[Annotated[Any, InSlot("augmentation")]] | None = None
 
 
@@ -44,6 +52,7 @@ class Keys:
     out: str | None = None
     weights: NameOrPath | None = None
     device: DeviceSetting = "auto"
+    gpu: GPUSettings | None = None
     communicator: Literal["auto", "naive", "flat", "non_cuda_aware", "pure_nccl"] = "auto"
     precision: Precision = "float32"
     loss_scale: LossScale | None = None
@@ -54,6 +63,7 @@ class Keys:
     train_chain: Annotated[Any, InSlot("train_chain")] | None = None
     updater: Annotated[Any, InSlot("updater")] | None = None
     extensions: Mapping[str, Annotated[Any, InSlot("extension")]] | None = None
+    tune: Search | None = None
 
 
 class Config(Section):
@@ -61,6 +71,7 @@ class Config(Section):
 
     name = "run"  # Names the default `out`.
     file: Path | None = None
+    copies: Mapping[str, Path] = {}  # More files for the run folder, by their names there.
 
     @property
     def place(self) -> Place:
@@ -75,13 +86,17 @@ class Config(Section):
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read and check a config file or a bundled config. `overrides` are `key.path=value`."""
+    return load_for(Launch(n_ranks=launched_as()[1]), path, overrides)
+
+
+def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) -> Config:
     file = find_config(path)
     config = Config()
     config.file = file
     config.name = read_info(file.parent)["name"] if is_saved_config(file) else file.stem
-    tree = load_tree(file, overrides or ())
-    config.update(tree)
-    config.origins = tree.origins
+    translation = translate(load_tree(file), file, list(overrides or ()), launch)
+    config.update(translation.tree)
+    config.origins, config.copies = translation.tree.origins, translation.copies
     return checked(config)
 
 
@@ -89,7 +104,7 @@ def checked(tree: Mapping[str, Any]) -> Config:
     """Check `tree`, which may have been written or edited in Python."""
     config = Config()
     if isinstance(tree, Config):
-        config.name, config.file = tree.name, tree.file
+        config.name, config.file, config.copies = tree.name, tree.file, tree.copies
     section = check(tree, Keys, SLOTS, config.place)
     config.update(section)
     config.origins = section.origins

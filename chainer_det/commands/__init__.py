@@ -11,7 +11,17 @@ import traceback
 from collections.abc import Sequence
 
 from chainer_det import __version__
-from chainer_det.commands import check, evaluate, info, listing, predict, train
+from chainer_det.commands import (
+    check,
+    convert,
+    evaluate,
+    export,
+    info,
+    listing,
+    predict,
+    train,
+    tune,
+)
 from chainer_det.errors import RunError, UserError
 from chainer_det.runtime.failure import end_job, guard_job
 from chainer_det.runtime.world import launched_as
@@ -21,6 +31,9 @@ _COMMANDS = {
     "check": check,
     "eval": evaluate,
     "predict": predict,
+    "export": export,
+    "tune": tune,
+    "convert": convert,
     "list": listing,
     "info": info,
 }

@@ -12,7 +12,12 @@ _RARE = 20  # A class with this many times fewer boxes than the commonest is poi
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config(parser)
     shared.add_json(parser)
-    parser.add_argument("--preview", metavar="DIR", type=Path, help="draw samples into this folder")
+    parser.add_argument(
+        "--preview",
+        metavar="DIR",
+        type=Path,
+        help="draw samples and the learning rate into this folder",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -32,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
     # On the CPU, so that a login node can check a config that is meant for GPUs.
     context = {"comm": Alone(), "device": chainer.get_device("@numpy"), "run": RunFolder(Path())}
     with use_kernels("stock", compute_threads(Alone())):
-        updater = assemble(config, splits, context, download=False).updater
+        trainer = assemble(config, splits, context, download=False)
+    updater = trainer.updater
     chain, loader = updater.get_optimizer("main").target, updater.get_iterator("main")
     loader.batch_after(0)
 
@@ -42,9 +48,11 @@ def run(args: argparse.Namespace) -> None:
     is_detection = isinstance(loader.dataset, DetectionDataset)
     if is_detection and loader.pipeline.encoder and hasattr(chain, "anchors"):
         report["anchors"] = checking.describe_anchors(loader.dataset, chain)
-    if args.preview and is_detection:
-        checking.write_previews(loader, args.preview)
-        print(f"Samples are drawn in {args.preview}.")
+    if args.preview:
+        checking.plot_schedules(trainer, args.preview)
+        if is_detection:
+            checking.write_previews(loader, args.preview)
+        print(f"The pictures are in {args.preview}.")
     if args.json:
         shared.print_json(args, report)
     else:

@@ -18,6 +18,14 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_legacy_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    flags = parser.add_argument_group("flags of older trainers")
+    flags.add_argument("--gpus", metavar="ID", nargs="+", type=int, help="-1 is the CPU")
+    flags.add_argument("--gpu", action="store_true", help="a GPU for each rank")
+    flags.add_argument("--communicator", metavar="NAME", help="ChainerMN's")
+    return flags
+
+
 def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--weights", default="last", help="last (the default), best, or a file")

@@ -2,11 +2,13 @@
 
 import argparse
 import shlex
+import shutil
 import signal
 from pathlib import Path
 from typing import Any
 
 from chainer_det.commands import shared
+from chainer_det.files import atomic_write
 from chainer_det.runtime.world import launched_as
 
 
@@ -17,13 +19,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SNAPSHOT",
         help="a snapshot, or `latest`: the newest, or a fresh start if there is none",
     )
+    flags = shared.add_legacy_flags(parser)
+    flags.add_argument("--result_dir", metavar="DIR", type=Path, help="an existing run folder")
 
 
 def run(args: argparse.Namespace) -> int:
     from chainer_det.build import build_trainer
-    from chainer_det.schema import load_config
+    from chainer_det.config.legacy.reading import Launch
+    from chainer_det.schema import load_for
 
-    trainer = build_trainer(load_config(args.config, args.overrides), args.resume)
+    flags = (args.gpus, args.gpu, args.communicator, args.result_dir)
+    launch = Launch(*flags, launched_as()[1], args.resume == "latest")
+    config = load_for(launch, args.config, args.overrides)
+    trainer = build_trainer(config, args.resume)
+    if config.copies and args.resume and Path(args.resume).is_file() and launched_as()[0] == 0:
+        # As chainercmd did: an old config's snapshots may all have one name.
+        with (
+            atomic_write(Path(f"{args.resume}.bak")) as backup,
+            open(args.resume, "rb") as snapshot,
+        ):
+            shutil.copyfileobj(snapshot, backup)
     stop, speaks = trainer.stop_trigger, launched_as()[0] == 0
     was_finished = stop(trainer)
     if speaks:
@@ -79,9 +94,10 @@ def _outcome(trainer: Any) -> str:
     lines = [
         f"{verb} at iteration {trainer.updater.iteration}, after {trainer.elapsed_time:.0f} s."
     ]
-    for evaluator in stop.evaluators:
-        if (score := last.get(f"{evaluator.name}/main/map")) is not None:
-            lines.append(f"  {evaluator.name} mAP: {score:.3f}")
+    for name in dict.fromkeys([*(evaluator.name for evaluator in stop.evaluators), "test"]):
+        for key, title in (("map", "mAP"), ("accuracy", "accuracy"), ("loss", "loss")):
+            if (score := last.get(f"{name}/main/{key}")) is not None:
+                lines.append(f"  {name} {title}: {score:.3f}")
     extensions = [entry.extension for entry in trainer._extensions.values()]
     places = [("weights", LAST_WEIGHTS), ("best weights", BEST_WEIGHTS)]
     places += [("plot", e.filename) for e in extensions if isinstance(e, PlotReport)]

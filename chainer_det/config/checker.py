@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from chainer_det.config import paths
 from chainer_det.config.components import (
+    POSITIONAL,
     Component,
     Entry,
     Slot,
@@ -215,6 +216,10 @@ class _Checker:
         kinds = _kinds_of(
             node.entry, (*slot.context, *node.entry.wiring) if node.built_in else None
         )
+        if not node.built_in and isinstance(value.get(POSITIONAL), list):
+            by_name = list(kinds)[len(value[POSITIONAL]) :]
+            kinds = {key: kind for key, kind in kinds.items() if key in (*by_name, "**")}
+            kinds[POSITIONAL] = (list, False)
         for key, kind in slot.builder_keys.items():
             kinds[key] = (kind, key in kinds and kinds[key][1])
         if "ranks" in slot.builder_keys and not node.built_in and "ranks" not in value:

@@ -17,6 +17,8 @@ from chainer_det.config.paths import expand, locate
 from chainer_det.config.tree import Place, Section
 from chainer_det.errors import RunError, UserError, suggest
 
+POSITIONAL = "_args"  # The key for arguments that go by position.
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -90,7 +92,7 @@ def import_target(name: str, beside: Path | None) -> tuple[str, Callable[..., An
             name, module = f"{path}:{attribute}", _import_file(path)
         else:
             for folder in filter(None, [beside, Path.cwd()]):
-                _make_importable(folder)
+                _make_importable(folder, home.partition(".")[0])
             module = importlib.import_module(home)
     except UserError:
         raise
@@ -143,7 +145,7 @@ def _build(node: Component, context: Mapping[str, Any], replaced: dict[str, Any]
         if not for_builder and key not in replaced:
             arguments[node.entry.aliases.get(key, key)] = instantiate(value, context)
     try:
-        return node.entry.target(**{**arguments, **replaced})
+        return node.entry.target(*arguments.pop(POSITIONAL, ()), **{**arguments, **replaced})
     except (RunError, MemoryError):
         raise
     except Exception as error:
@@ -167,7 +169,9 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _make_importable(folder: Path) -> None:
-    # At the end, so that a stray file there cannot shadow an installed package.
-    if str(folder) not in sys.path:
+def _make_importable(folder: Path, package: str | None = None) -> None:
+    """Last on the path, so that stray files shadow nothing, unless the named package is there."""
+    if package and package not in sys.modules and (folder / package / "__init__.py").is_file():
+        sys.path.insert(0, str(folder))
+    elif str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from chainer_det.config.paths import expand, locate
-from chainer_det.config.tree import Items, Origin, Section
+from chainer_det.config.tree import Origin, Section
 from chainer_det.config.yaml_text import parse, parse_file
 from chainer_det.errors import UserError, listing, suggest
 
@@ -43,10 +43,14 @@ def find_config(name: str | Path, beside: Path | None = None) -> Path:
 
 def load_tree(path: Path, overrides: Iterable[str] = ()) -> Section:
     tree = _load(path, (), [])
+    apply_overrides(tree, overrides)
+    return tree
+
+
+def apply_overrides(tree: Section, overrides: Iterable[str]) -> None:
     # A new type clears its node, so it goes before the overrides that fill the node.
     for override in sorted(overrides, key=lambda text: not text.split("=")[0].endswith(".type")):
         _apply_override(tree, override)
-    return tree
 
 
 def merge(base: Any, update: Any, keys: tuple[str, ...] = ()) -> Any:
@@ -103,7 +107,7 @@ def _apply_override(tree: Section, override: str) -> None:
     node: Any = tree
     for depth, name in enumerate(keys):
         above = ".".join(keys[:depth])
-        if isinstance(node, Items):
+        if isinstance(node, list):
             if not name.isdecimal() or int(name) >= len(node):
                 raise UserError(f"{origin}: {above} is a list of {len(node)}, numbered from 0")
             key: Any = int(name)
@@ -118,7 +122,8 @@ def _apply_override(tree: Section, override: str) -> None:
                 if dropped := [other for other in node if other != "type"]:
                     logger.info(f"{origin}: the new type drops {above}'s {listing(dropped)}")
                 node.clear()
-            node[key], node.origins[key] = merge(old, value, tuple(keys)), origin
+            node[key] = merge(old, value, tuple(keys))
+            getattr(node, "origins", {})[key] = origin
         elif old is None:
             node[key], node.origins[key] = Section(), replace(origin, text=None)
         node = node[key]

@@ -13,7 +13,7 @@ TYPE_NAMES = {
     str: "text",
     type(None): "null",
 }
-_TRUTH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+TRUTH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
 class Mismatch(Exception):
@@ -34,8 +34,8 @@ def convert(value: Any, kind: type, typed_as: str | None) -> Any:
         return float(value) if isinstance(value, float) else value
     if kind is str and typed_as not in (None, "", "~", "null"):
         return typed_as
-    if kind is bool and isinstance(value, str) and value.lower() in _TRUTH_WORDS:
-        return _TRUTH_WORDS[value.lower()]
+    if kind is bool and isinstance(value, str) and value.lower() in TRUTH_WORDS:
+        return TRUTH_WORDS[value.lower()]
     if kind in (int, float) and typed_as and re.fullmatch(r"0[0-9]{1,30}", typed_as):
         return int(typed_as)
     if kind is int and isinstance(value, float) and value.is_integer():

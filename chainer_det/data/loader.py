@@ -26,12 +26,13 @@ class Loader(chainer.dataset.Iterator):
         workers: int = 0,
         rank: int = 0,
         n_ranks: int = 1,
+        shuffle: bool = True,
     ) -> None:
         """`batch_size` counts all ranks."""
         self._pool: WorkerPool | None = None
         require_divisible(batch_size, n_ranks)
         self.pipeline, self.dataset, self.workers = pipeline, pipeline.dataset, workers
-        self.order = BatchOrder(len(self.dataset), batch_size, seed)
+        self.order = BatchOrder(len(self.dataset), batch_size, seed, shuffle)
         self.batch_size = batch_size // n_ranks
         self.iteration = 0
         self.seconds_waited = 0.0

@@ -11,9 +11,11 @@ from chainer_det.runtime.streams import stream
 class BatchOrder:
     """Batches are cut from one endless row of shuffled epochs, so every batch is full."""
 
-    def __init__(self, n_samples: int, batch_size: int, seed: int = 0) -> None:
+    def __init__(
+        self, n_samples: int, batch_size: int, seed: int = 0, shuffle: bool = True
+    ) -> None:
         self.n_samples, self.batch_size, self.seed = n_samples, batch_size, seed
-        self._offset = 0
+        self._shuffle, self._offset = shuffle, 0
 
     def continue_from(self, iteration: int, epoch: Fraction) -> None:
         """Stand at `epoch` after `iteration` updates, whatever sizes led there."""
@@ -34,6 +36,8 @@ class BatchOrder:
         """The epoch and dataset index of each sample of the next update."""
         start = self.position(iteration)
         places = (divmod(p, self.n_samples) for p in range(start, start + self.batch_size))
+        if not self._shuffle:
+            return list(places)
         return [(e, int(_shuffled(self.seed, self.n_samples, e)[i])) for e, i in places]
 
 

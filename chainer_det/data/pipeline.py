@@ -19,6 +19,11 @@ class Encoder(Protocol):
     def __call__(self, scene: Scene, rng: np.random.Generator) -> Any: ...
 
 
+def encoder_of(chain: Any) -> Encoder | None:
+    encoder = getattr(chain, "encoder", None)
+    return encoder if hasattr(encoder, "input_size") else None
+
+
 class Until(NamedTuple):
     """A step that is left out from the iteration `end()` on."""
 

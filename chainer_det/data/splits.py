@@ -65,20 +65,28 @@ def combine(
     classes: Sequence[str] | None = None,
     rename: Rename | None = None,
     label_names: Sequence[str] | None = None,
+    as_is: bool = False,
 ) -> Splits:
-    """Check and join each split's datasets. `train` sets the classes, unless `label_names` does."""
+    """Check and join each split's datasets. `train` sets the classes, unless `label_names` does.
+
+    Examples that are not `(img, bbox, label)`, or that are to stay `as_is`, are not looked into.
+    """
     splits, rename = Splits(), rename or {}
     holdouts = {name: parts[0] for name, parts in sources.items() if _is_holdout(name, parts)}
     sources = {name: parts for name, parts in sources.items() if name not in holdouts}
     for name, parts in sources.items():
         if not parts or not all(map(len, parts)):
             raise UserError(f"data.{name}: a dataset is empty")
-    if all(yields_boxes(part) for parts in sources.values() for part in parts):
+    if not as_is and all(yields_boxes(part) for parts in sources.values() for part in parts):
         wrapped = {n: [_wrap(part, n, classes) for part in parts] for n, parts in sources.items()}
         _join(splits, wrapped, classes, rename, label_names)
     else:
+        splits.label_names = tuple(classes or ())
         for name, parts in sources.items():
-            splits.datasets[name] = chainer.datasets.ConcatenatedDataset(*parts)
+            alone = len(parts) == 1 and not isinstance(parts[0], DetectionDataset)
+            splits.datasets[name] = (
+                parts[0] if alone else chainer.datasets.ConcatenatedDataset(*parts)
+            )
             splits.label_names = splits.label_names or tuple(getattr(parts[0], "label_names", ()))
     train = splits.datasets.get("train")
     for name, other in splits.datasets.items():

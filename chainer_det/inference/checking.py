@@ -11,9 +11,13 @@ from chainer_det.data.dataset import DetectionDataset, box_areas
 from chainer_det.data.findings import Finding
 from chainer_det.data.loader import Loader
 from chainer_det.drawing.boxes import draw_boxes, save_picture
+from chainer_det.drawing.curves import plot_curves
 from chainer_det.kernels.boxes import best_overlaps
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.streams import stream
+from chainer_det.training.schedules import Setting, settings_of
+from chainer_det.training.step_size import step_size_name
+from chainer_det.training.timeline import Timeline
 
 MATCH_IOU = 0.5
 MAX_IMAGES_MATCHED = 500
@@ -85,3 +89,16 @@ def write_previews(loader: Loader, folder: Path) -> None:
             save_picture(
                 draw_boxes(pixels, bbox, label, dataset.label_names), folder / f"{i:06}_{kind}.png"
             )
+
+
+def plot_schedules(trainer: Any, folder: Path) -> None:
+    """`lr.png`, and a plot for each other setting that follows a schedule."""
+    optimizer, timeline = trainer.updater.get_optimizer("main"), Timeline.of(trainer)
+    step_size = step_size_name(optimizer)
+    settings = {step_size: Setting(optimizer, step_size)} if step_size else {}
+    length = timeline.length if trainer.stop_trigger.is_bounded else 10_000
+    iterations = np.unique(np.linspace(0, length - 1, 2000).astype(int)).tolist()
+    for name, setting in (settings | settings_of(optimizer)).items():
+        name = "lr" if name == step_size else name
+        curve = [(t + 1, setting.value(timeline, t)) for t in iterations]
+        plot_curves({name: curve}, "iteration", folder / f"{name}.png")

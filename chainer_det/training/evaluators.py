@@ -64,10 +64,27 @@ def _require_detector(dataset: Any, model: Any) -> None:
         raise ValueError("needs a model with `predict(imgs) -> (bboxes, labels, scores)`")
 
 
-class DetectionEvaluator(chainer.training.Extension, abc.ABC):
+class Evaluating(chainer.training.Extension, abc.ABC):
+    """Reports `<name>/main/<score>` on every rank."""
+
     trigger = (1, "epoch")
     priority = chainer.training.PRIORITY_WRITER
     name = "validation"
+    main_score: str
+    dataset: Any
+
+    @abc.abstractmethod
+    def evaluate(self) -> dict[str, float]: ...
+
+    def __call__(self, trainer: Any = None) -> dict[str, float]:
+        with averaged(trainer):
+            observation = {f"{self.name}/main/{k}": value for k, value in self.evaluate().items()}
+        chainer.report(observation)
+        return observation
+
+
+class DetectionEvaluator(Evaluating):
+    main_score = "map"
     score_names: tuple[str, ...] = ("map",)
 
     def __init__(self, dataset: Any, model: Any, comm: Communicator = None) -> None:
@@ -77,14 +94,10 @@ class DetectionEvaluator(chainer.training.Extension, abc.ABC):
     @abc.abstractmethod
     def score(self, truths: list[Record], detections: list[Detections]) -> dict[str, float]: ...
 
-    def __call__(self, trainer: Any = None) -> dict[str, float]:
-        with averaged(trainer):
-            detections = detect_all(self.model, self.dataset, self.comm)
+    def evaluate(self) -> dict[str, float]:
+        detections = detect_all(self.model, self.dataset, self.comm)
         truths = (self.dataset.record(i) for i in range(len(self.dataset)))
-        scores = on_main(self.comm, lambda: self.score(list(truths), detections))
-        observation = {f"{self.name}/main/{key}": value for key, value in scores.items()}
-        chainer.report(observation)
-        return observation
+        return on_main(self.comm, lambda: self.score(list(truths), detections))
 
     def _by_class(self, ap: np.ndarray) -> dict[str, float]:
         named = zip(self.dataset.label_names, ap.tolist())

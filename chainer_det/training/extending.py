@@ -1,21 +1,30 @@
 """Adds a config's extensions to a trainer, and those that every run has."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chainer
 
-from chainer_det.config.components import Component, instantiate
+from chainer_det.config.components import POSITIONAL, Component, instantiate
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.world import Communicator
-from chainer_det.training.evaluators import DetectionEvaluator, DetectionPictures
+from chainer_det.training.averaging import averaged
+from chainer_det.training.evaluators import (
+    DetectionEvaluator,
+    DetectionPictures,
+    DetectionVOCEvaluator,
+    Evaluating,
+)
+from chainer_det.training.final_test import FinalTest
 from chainer_det.training.log_report import LogReport
-from chainer_det.training.reports import PlotReport
+from chainer_det.training.reports import PlotReport, PrintReport
 from chainer_det.training.schedules import Schedule
 from chainer_det.training.snapshots import BestModel, Snapshot
 from chainer_det.training.stopping import OrAtEnd
-from chainer_det.training.triggers import DecidedByMain, PlannedTrigger, as_trigger
+from chainer_det.training.triggers import After, DecidedByMain, PlannedTrigger, as_trigger
+from chainer_det.training.validation_loss import Evaluator
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +34,8 @@ def add_extensions(
 ) -> None:
     comm, added = context["comm"], []
     for name, node in nodes.items():
-        if "/" in name or name == "training" or name.startswith("_"):
-            raise UserError(
-                f"{node.place}: choose another name; this one is reserved or has a slash"
-            )
-        if node.built_in and node.get("ranks", node.entry.ranks) != node.entry.ranks:
-            raise UserError(f"{node.place}: {node['type']} always has `ranks: {node.entry.ranks}`")
-        if (
-            "valid" in node.entry.wiring.values()
-            and "dataset" not in node
-            and context["valid"] is None
-        ):
+        _require_usable(name, node)
+        if _lacks_data(node, context):
             logger.warning(f"{node.place} is left out, because there is no data.valid.")
             continue
         on_all_ranks = node.get("ranks", node.entry.ranks) == "all"
@@ -43,34 +43,71 @@ def add_extensions(
             extension = instantiate(node, context)
             if not callable(extension):
                 raise UserError(f"{node.place}: an extension must be callable with the trainer")
-            trigger = None if node.takes("trigger") else instantiate(node.get("trigger"), context)
-            priority = None if node.takes("priority") else node.get("priority")
-            _extend(trainer, name, extension, trigger, priority, comm if on_all_ranks else None)
+            keys = {
+                key: node[key]
+                for key in node.slot.builder_keys
+                if key in node and not node.takes(key)
+            }
+            _extend(
+                trainer, name, extension, instantiate(keys, context), comm if on_all_ranks else None
+            )
             added.append(extension)
             if isinstance(extension, Schedule):
                 _attach(extension, node, context["optimizer"])
+    scorer = _main_evaluator(added, context["valid"])
     if comm.rank == 0:
-        _add_missing(trainer, added, context)
+        _add_missing(trainer, added, scorer, context)
+    if context["test"] is not None and "test" not in nodes:
+        test = FinalTest(
+            scorer or _default_evaluator(context), context["test"], context["model"], comm
+        )
+        _extend(trainer, "test", test, {})
     _require_reported(trainer, added)
 
 
+def _require_usable(name: str, node: Component) -> None:
+    if "/" in name or name == "training" or name.startswith("_"):
+        raise UserError(f"{node.place}: choose another name; this one is reserved or has a slash")
+    if node.built_in and node.get("ranks", node.entry.ranks) != node.entry.ranks:
+        raise UserError(f"{node.place}: {node['type']} always has `ranks: {node.entry.ranks}`")
+    kind = node.entry.target
+    if isinstance(kind, type) and issubclass(kind, Schedule | LogReport):
+        for key in node.keys() & {"after", "call_on"}:
+            raise UserError(f"{node.place}: {node['type']} does not take `{key}`")
+
+
+def _lacks_data(node: Component, context: Mapping[str, Any]) -> bool:
+    wired = "valid" in node.entry.wiring.values() and "dataset" not in node
+    asks = "$valid_iterator" in (*node.values(), *node.get(POSITIONAL, ()))
+    return (wired or asks) and context["valid"] is None
+
+
 def _extend(
-    trainer: Any,
-    name: str,
-    extension: Any,
-    trigger: Any = None,
-    priority: int | None = None,
-    comm: Communicator = None,
+    trainer: Any, name: str, extension: Any, keys: Mapping[str, Any], comm: Communicator = None
 ) -> None:
-    """`comm` is given for an extension that runs on all ranks."""
-    trigger = as_trigger(trigger or getattr(extension, "trigger", (1, "iteration")))
+    """`keys` are the builder's. `comm` is given for an extension that runs on all ranks."""
+    default = getattr(extension, "trigger", (1, "iteration"))
+    trigger = as_trigger(keys.get("call_on") or keys.get("trigger") or default)
     if comm and not isinstance(trigger, PlannedTrigger):
         trigger = DecidedByMain(trigger, comm)
-    if isinstance(extension, Snapshot | PlotReport | DetectionPictures):
+    if keys.get("after"):
+        trigger = After(trigger, keys["after"])
+    if isinstance(extension, Snapshot | PlotReport | DetectionPictures | PrintReport):
         trigger = OrAtEnd(trigger, interrupted=isinstance(extension, Snapshot))
-    if isinstance(extension, DetectionEvaluator | chainer.training.extensions.Evaluator):
+    if isinstance(extension, chainer.training.extensions.Evaluator):
+        extension.evaluate = _with_average(extension.evaluate, trainer)
+    if isinstance(extension, Evaluating | chainer.training.extensions.Evaluator):
         trainer.stop_trigger.evaluators.append(extension)
-    trainer.extend(extension, name, trigger, priority)
+    first = keys.get("before_training", isinstance(extension, LogReport | PrintReport))
+    trainer.extend(extension, name, trigger, keys.get("priority"), call_before_training=first)
+
+
+def _with_average(evaluate: Callable[[], Any], trainer: Any) -> Callable[[], Any]:
+    def run() -> Any:
+        with averaged(trainer):
+            return evaluate()
+
+    return run
 
 
 def _attach(schedule: Schedule, node: Component, optimizer: Any) -> None:
@@ -80,20 +117,36 @@ def _attach(schedule: Schedule, node: Component, optimizer: Any) -> None:
         raise UserError(f"{node.place}: {error}") from None
 
 
-def _add_missing(trainer: Any, added: list[Any], context: Mapping[str, Any]) -> None:
+def _main_evaluator(added: list[Any], valid: Any) -> Evaluating | None:
+    """The one that picks the best weights: of detections if there is one, and `validation` first."""
+    found = [e for e in added if isinstance(e, Evaluating) and e.dataset is valid]
+    return min(found, key=lambda e: (e.main_score != "map", e.name != "validation"), default=None)
+
+
+def _default_evaluator(context: Mapping[str, Any]) -> Evaluating:
+    if isinstance(context["test"], DetectionDataset) and hasattr(context["model"], "predict"):
+        return DetectionVOCEvaluator(context["test"], context["model"], comm=context["comm"])
+    return Evaluator(context["test"], context["train_chain"], comm=context["comm"])
+
+
+def _add_missing(
+    trainer: Any, added: list[Any], scorer: Evaluating | None, context: Mapping[str, Any]
+) -> None:
     """Every run has a log, a last snapshot and, if it is scored, its best weights."""
 
     def lacks(kind: type) -> bool:
         return not any(isinstance(extension, kind) for extension in added)
 
     if lacks(LogReport):
-        _extend(trainer, "log", LogReport())
+        _extend(trainer, "log", LogReport(), {})
     if lacks(Snapshot):
-        _extend(trainer, "snapshot", Snapshot(context["run"], context["model"]), (1, "run"))
-    scorers = [extension.name for extension in added if isinstance(extension, DetectionEvaluator)]
-    if lacks(BestModel) and scorers:
-        key = f"{'validation' if 'validation' in scorers else scorers[0]}/main/map"
-        _extend(trainer, "best", BestModel(context["model"], key, "max", context["label_names"]))
+        snapshot = Snapshot(context["run"], context["model"])
+        _extend(trainer, "snapshot", snapshot, {"trigger": (1, "run")})
+    if lacks(BestModel) and scorer:
+        key = f"{scorer.name}/main/{scorer.main_score}"
+        _extend(
+            trainer, "best", BestModel(context["model"], key, "auto", context["label_names"]), {}
+        )
 
 
 def _require_reported(trainer: Any, added: list[Any]) -> None:

@@ -85,11 +85,14 @@ class LogReport(chainer.training.extensions.LogReport):
             Path(trainer.out, self.filename), "[\n" + ",\n".join(lines) + "\n]\n", sync=False
         )
 
+    def start_from(self, entries: list[LogEntry]) -> None:
+        self._entries, self._lines = entries, list(map(_encode, entries))
+
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         state = serializer("state", json.dumps([self._entries, self._sums, self._latest]))
         if isinstance(serializer, chainer.Deserializer):
-            self._entries, self._sums, self._latest = json.loads(state)
-            self._lines = list(map(_encode, self._entries))
+            entries, self._sums, self._latest = json.loads(state)
+            self.start_from(entries)
         if hasattr(self._trigger, "serialize"):
             self._trigger.serialize(serializer["trigger"])
 
@@ -121,5 +124,8 @@ def _speed_counters(trainer: Any) -> tuple[int, float, float]:
 
 
 def _encode(entry: LogEntry) -> str:
-    finite = {key: value if math.isfinite(value) else None for key, value in entry.items()}
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in entry.items()
+    }
     return json.dumps(finite, ensure_ascii=False)

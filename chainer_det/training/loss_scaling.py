@@ -1,6 +1,7 @@
 """Keeps small gradients from vanishing in float16, and overflows away from the weights."""
 
 import logging
+import math
 from typing import Literal
 
 import chainer
@@ -30,7 +31,7 @@ class LossScaling:
         chainer.report({"loss_scale": self.scale})
         grads = [p.grad for p in chain.params(include_uninit=False) if p.grad is not None]
         # One sum, and so one wait for a GPU. Zero times infinity is NaN.
-        if not sum((grad * 0).sum() for grad in grads) == 0:
+        if math.isnan(sum((grad * 0).sum() for grad in grads)):
             self._skip()
             return False
         for grad in grads:

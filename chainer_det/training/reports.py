@@ -13,16 +13,7 @@ import chainer
 from chainer_det.config.kinds import Count
 from chainer_det.runtime.progress import CLEAR_LINE
 from chainer_det.training.log_report import find_log
-from chainer_det.training.step_size import attribute_name
 from chainer_det.training.timeline import Timeline
-
-
-def observe_lr(optimizer: Any, observation_key: str = "lr") -> Any:
-    """Reports the step size. The log has it as `lr` even without this."""
-    name = attribute_name(optimizer, "lr")
-    return chainer.training.extensions.observe_value(
-        observation_key, lambda _: getattr(optimizer, name)
-    )
 
 
 class PrintReport(chainer.training.Extension):

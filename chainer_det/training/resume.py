@@ -11,11 +11,13 @@ import chainer
 from chainer_det.config.tree import differences
 from chainer_det.errors import UserError, listing
 from chainer_det.models.weights.npz import arrays_of
+from chainer_det.training import stock_snapshots
+from chainer_det.training.log_report import LogReport
 from chainer_det.training.run_folder import CONFIG, INFO, RunFolder, read_info
 from chainer_det.training.snapshots import Saved, class_name, read_latest, read_snapshot
+from chainer_det.training.stock_snapshots import MODEL, OPTIMIZER
 
 LATEST = "latest"
-_MODEL, _OPTIMIZER = "updater/model:main/", "updater/optimizer:main/"
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,8 @@ def _settle(run: RunFolder, saved: Saved | None, latest: bool) -> Saved | None:
 
 def require_compatible(saved: Saved, config: dict[str, Any], label_names: Sequence[str]) -> None:
     """Refuse the edits that cannot hold and that show without building the model."""
+    if not saved.experiment:
+        return
     old, old_names = saved.experiment["config"], saved.experiment["label_names"]
     problems = [
         f"{key}.type: {old[key]['type']} -> {config[key]['type']}"
@@ -84,15 +88,15 @@ def require_compatible(saved: Saved, config: dict[str, Any], label_names: Sequen
 
 def restore(trainer: Any, saved: Saved, config: dict[str, Any]) -> None:
     """Load the snapshot, and say what the config has changed since."""
+    is_stock = not saved.experiment
+    arrays = stock_snapshots.adapt(saved.arrays, trainer) if is_stock else saved.arrays
     changes = {
         key: f"{key}: {_show(old)} -> {_show(new)}"
-        for key, old, new in differences(saved.experiment["config"], config)
+        for key, old, new in differences(saved.experiment.get("config", config), config)
     }
     optimizer = trainer.updater.get_optimizer("main")
     ours = {key: array.shape for key, array in arrays_of(optimizer.target).items()}
-    theirs = {
-        k.removeprefix(_MODEL): a.shape for k, a in saved.arrays.items() if k.startswith(_MODEL)
-    }
+    theirs = {k.removeprefix(MODEL): a.shape for k, a in arrays.items() if k.startswith(MODEL)}
     if ours != theirs:
         shapes = [
             f"{key} {old or 'absent'} -> {new or 'absent'}"
@@ -104,16 +108,23 @@ def restore(trainer: Any, saved: Saved, config: dict[str, Any]) -> None:
     logger.info(f"Resuming from {saved.path} at iteration {saved.iteration}.")
     if changes:
         logger.info("\n  ".join(["The config has changed since:", *changes.values()]))
-    state = chainer.serializers.NpzDeserializer(saved.arrays, strict=False)
+    state = chainer.serializers.NpzDeserializer(arrays, strict=False)
     trainer.updater.serialize(state["updater"])
     for path, param in optimizer.target.namedparams():
-        had_state = f"{_OPTIMIZER}{path[1:]}/t" in saved.arrays and param.update_rule.t > 0
-        if had_state and param.update_rule.state is None:
+        rule, prefix = param.update_rule, f"{OPTIMIZER}{path[1:]}/"
+        stored = {key.removeprefix(prefix) for key in arrays if key.startswith(prefix)} - {"t"}
+        if rule.t > 0 and (rule.state is None or (is_stock and stored != set(rule.state))):
             edits = [text for key, text in changes.items() if key.startswith("optimizer.")]
             _refuse(saved, [*edits, "the kind of state that the optimizer keeps"])
     trainer.stop_trigger.serialize(state["stop_trigger"])
     trainer._snapshot_elapsed_time = state("_snapshot_elapsed_time", 0.0)
-    _restore_extensions(trainer, state, saved.experiment["extensions"])
+    if not is_stock:
+        _restore_extensions(trainer, state, saved.experiment["extensions"])
+        return
+    stock_snapshots.report_losses(arrays)
+    for entry in trainer._extensions.values():
+        if isinstance(entry.extension, LogReport):
+            entry.extension.start_from(stock_snapshots.log_entries(arrays))
 
 
 def _restore_extensions(trainer: Any, state: Any, old_classes: dict[str, str]) -> None:

@@ -120,7 +120,8 @@ class RunFolder:
             "command": sys.argv,
         }
         write_text(self.path / INFO, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
-        for source, copy in _own_sources(config).items():
+        own = {name: source for source, name in _own_sources(config).items()}
+        for copy, source in {**getattr(config, "copies", {}), **own}.items():
             content = source.read_bytes()
             with atomic_write(self.path / copy) as file:
                 file.write(content)

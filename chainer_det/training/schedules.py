@@ -91,9 +91,11 @@ class Setting:
             )
 
     def value(self, timeline: Timeline, iteration: int) -> float:
+        scaled = timeline.for_batch_ratio(self.batch_ratio)
+
         def of(schedule: Schedule) -> float:
             return schedule.at(
-                timeline.for_batch_ratio(self.batch_ratio if schedule.scales else Fraction(1)),
+                scaled if schedule.scales else timeline,
                 iteration,
                 self._base,
             )
@@ -186,7 +188,7 @@ class _Decay(Schedule):
         """The share of the way from the target back to the start."""
 
     def evaluate(self, timeline: Timeline, iteration: int, base: float) -> float:
-        start, end = timeline.iteration_at(*self.offset), timeline.iteration_at(*self.until)
+        start, end = timeline.iteration_at(*self.offset), timeline.unrounded(*self.until)
         return self.target + (base - self.target) * self.remaining(_progress(iteration, start, end))
 
 
@@ -285,5 +287,5 @@ class DarknetLRScheduler(Schedule):
         return base * rise * self._drops.evaluate(timeline, iteration, base)
 
 
-def _progress(iteration: int, start: int, end: int) -> float:
+def _progress(iteration: int, start: int, end: float) -> float:
     return 1.0 if iteration >= end else max(iteration - start, 0) / max(end - start, 1)

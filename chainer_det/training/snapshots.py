@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import re
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ class Saved:
     path: Path
     run_id: str
     iteration: int
-    experiment: dict[str, Any]  # config, label_names, and each extension's class.
+    experiment: dict[str, Any]  # config, label_names, and each extension's class. Empty if stock.
     arrays: npz.Arrays
 
 
@@ -69,7 +70,7 @@ class Snapshot(chainer.training.Extension):
         }
         # The weights go first: once the last snapshot exists, the run counts as finished.
         label_names = self._run.experiment["label_names"]
-        npz.write_weights(folder / LAST_WEIGHTS, _weights(trainer, self._model), label_names)
+        npz.write_weights(folder / LAST_WEIGHTS, copy_of_weights(trainer, self._model), label_names)
         npz.write_npz(path, arrays, notes)
         if self._keep:
             # A copy under another name is the user's, and so is another run's snapshot.
@@ -101,13 +102,13 @@ class SnapshotObject(chainer.training.Extension):
 
     def __call__(self, trainer: Any) -> None:
         path = Path(trainer.out, self._filename.format(trainer))
-        npz.write_weights(path, _weights(trainer, self._target), self._label_names)
+        npz.write_weights(path, copy_of_weights(trainer, self._target), self._label_names)
 
 
 class BestModel(chainer.training.Extension):
     """Keeps the weights with the best `key` so far in `best.npz`."""
 
-    priority = -50
+    priority = chainer.training.PRIORITY_EDITOR
 
     def __init__(
         self,
@@ -119,30 +120,30 @@ class BestModel(chainer.training.Extension):
         self.record, self._model, self._label_names = Record(key, mode), model, label_names
         self.iteration = 0
         # Snapshots carry the weights too, so a branch or a step back has the right ones.
-        self._weights: npz.Arrays = {}
+        self.weights: npz.Arrays = {}
 
     def initialize(self, trainer: Any) -> None:
-        if self._weights and not trainer.stop_trigger(trainer):
+        if self.weights and not trainer.stop_trigger(trainer):
             self._write(trainer)
 
     def __call__(self, trainer: Any) -> None:
         value = self.record.read(trainer.observation)
         if value is not None and self.record.beaten_by(value):
             self.iteration = trainer.updater.iteration
-            self._weights = _weights(trainer, self._model)
+            self.weights = copy_of_weights(trainer, self._model)
             self._write(trainer)
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         if self.record.serialize(serializer):
             self.iteration = serializer("iteration", self.iteration)
-            names = json.loads(serializer("names", json.dumps(list(self._weights))))
-            self._weights = {n: serializer["weights"](n, self._weights.get(n)) for n in names}
+            names = json.loads(serializer("names", json.dumps(list(self.weights))))
+            self.weights = {n: serializer["weights"](n, self.weights.get(n)) for n in names}
 
     def _write(self, trainer: Any) -> None:
-        npz.write_weights(Path(trainer.out, BEST_WEIGHTS), self._weights, self._label_names)
+        npz.write_weights(Path(trainer.out, BEST_WEIGHTS), self.weights, self._label_names)
 
 
-def _weights(trainer: Any, link: Any) -> npz.Arrays:
+def copy_of_weights(trainer: Any, link: Any) -> npz.Arrays:
     with averaged(trainer):
         return {key: array.copy() for key, array in npz.arrays_of(link).items()}
 
@@ -154,8 +155,11 @@ def class_name(extension: Any) -> str:
 def read_snapshot(path: Path) -> Saved:
     notes = npz.read_notes(path)
     if "snapshot_format" not in notes:
+        arrays = npz.read_npz(path)
+        if "updater/iteration" in arrays:
+            return Saved(path, uuid.uuid4().hex, int(arrays["updater/iteration"]), {}, arrays)
         raise UserError(
-            f"{path} is not a chainer_det snapshot. To start a new run from the weights in it, "
+            f"{path} is not a trainer's snapshot. To start a new run from the weights in it, "
             f"use weights={path} instead of --resume."
         )
     npz.require_known_format(path, notes["snapshot_format"], SNAPSHOT_FORMAT)

@@ -1,4 +1,4 @@
-"""What every training step needs, whoever wrote the updater: seeds, a check, and all ranks' mean."""
+"""What every training step needs, whoever wrote the updater: seeds, a check, means over ranks."""
 
 import math
 from typing import Any
@@ -27,7 +27,7 @@ class Step:
         for rank, (total, values) in enumerate(everyone):
             if not math.isfinite(total):
                 self._raise_divergence(rank, values)
-        observation.update(means([values for _, values in everyone]))
+        report_means([values for _, values in everyone])
         self._average_gradients()
         self._reseed("update")  # Hooks that add noise must add the same on every rank.
 
@@ -78,6 +78,16 @@ def supervise(updater: Any, comm: Communicator, seed: int) -> None:
 
 def converter_of(chain: chainer.Link) -> Any:
     return getattr(chain, "converter", chainer.dataset.concat_examples)
+
+
+def report_means(reports: list[dict[str, float]]) -> None:
+    observation = chainer.get_current_reporter().observation
+    for key, value in means(reports).items():
+        reported = observation.get(key)
+        if getattr(reported, "creator", None):  # dump_graph is waiting for its graph.
+            reported.array = reported.xp.asarray(value, reported.dtype)
+        else:
+            observation[key] = value
 
 
 def means(reports: list[dict[str, float]]) -> dict[str, float]:

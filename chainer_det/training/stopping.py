@@ -31,6 +31,7 @@ class Stop(Wrapping):
         self.request = StopRequest()
         self.signal = 0  # The one that any rank has received.
         self.stopped_early = False
+        self.asked = False  # Any rank may set this to end the run early.
         # Evaluators, and those that ran in the last iteration only because it is the last.
         self.evaluators: list[Any] = []
         self.unscheduled: set[str] = set()
@@ -52,7 +53,7 @@ class Stop(Wrapping):
     def decide(self, trainer: Any) -> None:
         """Runs after the evaluators and before the extensions that write files."""
         early = self.trigger is not None and bool(self.trigger(trainer))
-        votes = all_gather(self._comm, (early, self.request.signal))
+        votes = all_gather(self._comm, (early or self.asked, self.request.signal))
         self.stopped_early = any(early for early, _ in votes)
         self.signal = max(signal for _, signal in votes)
         for evaluator in self.evaluators if self.is_finished(trainer) else ():

@@ -46,6 +46,9 @@ class Timeline:
             passed -= self._exact_iteration(Fraction(0), unit)
         return max(math.ceil(start + passed), 0)
 
+    def unrounded(self, amount: float, unit: str) -> float:
+        return float(self._exact_iteration(exact(amount), unit))
+
     def start_of_cycle(self, iteration: int, period: float, unit: str) -> Fraction:
         """When the cycle that `iteration` lies in began. That may be between two iterations."""
         n_cycles = self.elapsed(iteration, unit) // exact(period)

@@ -9,7 +9,7 @@ import chainer
 
 from chainer_det.config.kinds import Count, InSlot, NonNegative, Positive
 from chainer_det.runtime.world import Communicator, from_main
-from chainer_det.training.timeline import Span, Timeline, Unit, exact
+from chainer_det.training.timeline import Deadline, Span, Timeline, Unit, exact
 
 Trigger = Span | Annotated[Any, InSlot("trigger")]
 Mode = Literal["auto", "max", "min"]
@@ -61,7 +61,7 @@ class Record:
             is_score = name.startswith(("map", "ap", "ar")) or not lower_is_better
             mode = "max" if is_score else "min"
         self.key, self._sign = key, 1 if mode == "max" else -1
-        self.value = math.nan
+        self.rises, self.value = mode == "max", math.nan
 
     def read(self, observation: dict[str, Any]) -> float | None:
         value = observation.get(self.key)
@@ -190,6 +190,18 @@ class Wrapping:
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         if hasattr(self.trigger, "serialize"):
             self.trigger.serialize(serializer)
+
+
+class After(Wrapping):
+    """Silent before `moment`."""
+
+    def __init__(self, trigger: Any, moment: Deadline) -> None:
+        super().__init__(trigger)
+        self._moment = moment
+
+    def __call__(self, trainer: Any) -> bool:
+        started = trainer.updater.iteration >= Timeline.of(trainer).iteration_at(*self._moment)
+        return started and self.trigger(trainer)
 
 
 class DecidedByMain(Wrapping):

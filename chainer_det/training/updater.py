@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import chainer
@@ -14,7 +13,7 @@ from chainer_det.kernels.half import half_precision
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.training.averaging import MovingAverage
 from chainer_det.training.loss_scaling import LossScale, LossScaling
-from chainer_det.training.step import Step, converter_of, means, scalars_in
+from chainer_det.training.step import Step, converter_of, report_means, scalars_in
 
 Precision = Literal["float32", "mixed16"]
 Decay = Annotated[float, Range("above 0 and below 1", 0, 1 - 1e-9, open_low=True)]
@@ -46,7 +45,6 @@ class StandardUpdater(chainer.training.StandardUpdater):
         self.comm, self.accumulate = comm or Alone(), accumulate
         self.average = MovingAverage(chain, moving_average) if moving_average else None
         self.seconds_busy = 0.0
-        self.on_loss: Callable[[chainer.Variable], None] | None = None
         self._step = Step(self, self.comm, seed)
         self._half = precision == "mixed16"
         scaled = loss_scale or self._half
@@ -91,14 +89,14 @@ class StandardUpdater(chainer.training.StandardUpdater):
             for start in range(0, len(batch), size):
                 losses.append(self._backpropagate(chain, batch[start : start + size]))
                 reports.append(scalars_in(observation))
-        observation.update(means(reports))
+        report_means(reports)
         return sum(losses) / len(losses)
 
     def _backpropagate(self, chain: chainer.Link, batch: list[Any]) -> float:
         with half_precision() if self._half else contextlib.nullcontext():
             loss = compute_loss(chain, self.converter, batch, self.device)
-        if self.on_loss:
-            self.on_loss(loss)
+        if chainer.config.keep_graph_on_report:
+            chainer.get_current_reporter().observation.setdefault("main/loss", loss)
         scale = self._scaling.scale if self._scaling else 1
         loss.grad = chain.xp.full(loss.shape, scale / self.accumulate, loss.dtype)
         loss.backward()

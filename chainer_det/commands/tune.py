@@ -1,0 +1,21 @@
+"""Search the config's `tune.space` with Optuna, and write the best config."""
+
+import argparse
+
+from chainer_det.commands import shared
+from chainer_det.runtime.world import launched_as
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config(parser)
+    parser.add_argument("--trials", type=int, help="how many the study should hold in the end")
+
+
+def run(args: argparse.Namespace) -> int:
+    from chainer_det.inference.tuning import tune
+
+    trials = [f"tune.trials={args.trials}"] * (args.trials is not None)
+    signal = tune(args.config, [*args.overrides, *trials])
+    if signal and launched_as()[0] == 0:
+        print("Stopped and saved. The same command goes on from here.")
+    return 128 + signal if signal else 0

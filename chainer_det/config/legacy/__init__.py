@@ -1,0 +1,1 @@
+"""Translators from the YAML of older Chainer trainers into the native tree."""

@@ -1,0 +1,167 @@
+"""Reading an old config key by key, and writing native nodes that point at its lines."""
+
+import inspect
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from chainer_det.config.components import POSITIONAL, import_target, parameters_of
+from chainer_det.config.scalars import TRUTH_WORDS
+from chainer_det.config.tree import Origin, Place, Section, origin_of
+from chainer_det.errors import UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How the old trainers were started: their flags, and the number of MPI ranks."""
+
+    gpus: Sequence[int] | None = None
+    gpu: bool = False
+    communicator: str | None = None
+    result_dir: Path | None = None
+    n_ranks: int = 1
+    latest: bool = False  # Whether the newest run is to be continued.
+
+
+@dataclass
+class Translation:
+    tree: Section
+    copies: dict[str, Path] = field(default_factory=dict)  # For the run folder, by name.
+
+
+class At(NamedTuple):
+    value: Any
+    origin: Origin
+
+
+class Old:
+    """A mapping in the old file. It notes the keys asked for, to warn about the rest."""
+
+    def __init__(self, value: Any, place: Place) -> None:
+        if not isinstance(value, dict | None):
+            raise UserError(f"{place}: expected a mapping, got {value!r:.80}")
+        self.values, self.place = value or Section(), place
+        self._asked: set[str] = set()
+        self._children: list[Old] = []
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._asked.add(key)
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def at(self, key: str, default: Any = None) -> At:
+        return At(self.get(key, default), self.where(key).origin)
+
+    def need(self, key: str) -> At:
+        if self.get(key) is None:
+            raise UserError(f"{self.place}: the key `{key}` is missing")
+        return self.at(key)
+
+    def count(self, key: str) -> At:
+        value = self.need(key)
+        if type(value.value) is not int or value.value < 1:
+            raise UserError(f"{self.where(key)}: expected a whole number, got {value.value!r:.80}")
+        return value
+
+    def where(self, key: str) -> Place:
+        return self.place.child(self.values, key)
+
+    def child(self, key: str) -> "Old":
+        return self.adopt(self.get(key), self.where(key))
+
+    def need_child(self, key: str) -> "Old":
+        self.need(key)
+        return self.child(key)
+
+    def adopt(self, value: Any, place: Place) -> "Old":
+        self._children.append(Old(value, place))
+        return self._children[-1]
+
+    def some(self, *keys: str) -> dict[str, At]:
+        return {key: self.at(key) for key in keys if self.get(key) is not None}
+
+    def arguments(self, key: str = "args") -> dict[str, At]:
+        """Keywords for the user's code, with `yes` and `no` as PyYAML read them."""
+        args = self.child(key)
+        if "type" in args.values:
+            raise UserError(f"{args.where('type')}: an argument cannot be called `type`; rename it")
+        _read_truth_words(args.values)
+        return {name: args.at(name) for name in args.values}
+
+    def node(self, **items: Any) -> Section:
+        """A native mapping. Values that are not `At` point at this one's line."""
+        section = Section()
+        for key, item in items.items():
+            value, origin = item if isinstance(item, At) else (item, self.place.origin)
+            section.put(key, value, origin if isinstance(item, At) else replace(origin, text=None))
+        return section
+
+    def component(self, *positional: Any, **more: Any) -> Section:
+        leading = {POSITIONAL: list(positional)} if positional else {}
+        return self.node(type=self._type(), **leading, **more)
+
+    def takes(self, name: str) -> bool:
+        """Whether the component has this argument by name."""
+        return name in parameters_of(self._target())
+
+    def source_file(self) -> Path | None:
+        try:
+            file = inspect.getsourcefile(self._target())
+        except TypeError:
+            return None
+        return Path(file) if file else None
+
+    def warn_of_unread(self) -> None:
+        for key in self.values:
+            if key not in self._asked:
+                hint = suggest(key, self._asked)
+                logger.warning(f"{self.where(key)}: unknown, and ignored{hint * ('mean' in hint)}")
+        for child in self._children:
+            child.warn_of_unread()
+
+    def _type(self) -> At:
+        name, module, file = self.need("name").value, self.get("module"), self.get("file")
+        if not module and not file:
+            raise UserError(f"{self.place}: needs a `module` or a `file`")
+        origin = replace(self.where("module" if module else "file").origin, text=None)
+        if module:
+            return At(f"{module}.{name}", origin)
+        # The old trainers looked in the working directory.
+        return At(
+            f"{file}:{name}", replace(origin, folder=None) if Path(str(file)).exists() else origin
+        )
+
+    def _target(self) -> Any:
+        name, origin = self._type()
+        try:
+            return import_target(name, origin.folder)[1]
+        except UserError as error:
+            raise UserError(f"{Place(self.place.key, origin)}: {error}") from error
+
+
+def free_name(name: str, taken: Any) -> str:
+    """As Chainer names a second extension of one kind."""
+    return next(
+        n for i in range(len(taken) + 1) if (n := f"{name}_{i}" if i else name) not in taken
+    )
+
+
+def refuse_several_gpus(where: object, file: Path, gpus: Sequence[int], flags: str) -> NoReturn:
+    raise UserError(
+        f"{where}: several GPUs are trained with one MPI rank each, not from one process. "
+        f"This does the same:\n  CUDA_VISIBLE_DEVICES={','.join(map(str, gpus))} "
+        f"mpiexec -n {len(gpus)} chainer-det train {shlex.quote(str(file))}{flags}"
+    )
+
+
+def _read_truth_words(tree: Any) -> None:
+    keys = tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
+    for key in keys:
+        if isinstance(tree[key], str) and origin_of(tree, key).text:
+            tree[key] = TRUTH_WORDS.get(tree[key].lower(), tree[key])
+        _read_truth_words(tree[key])

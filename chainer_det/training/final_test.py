@@ -1,0 +1,36 @@
+"""The one pass over `data.test`, when a run ends."""
+
+import copy
+from typing import Any
+
+import chainer
+
+from chainer_det.models.weights.fitting import assign
+from chainer_det.runtime.world import Communicator, from_main
+from chainer_det.training.averaging import averaged
+from chainer_det.training.evaluators import Evaluating
+from chainer_det.training.snapshots import BestModel, copy_of_weights
+from chainer_det.training.stopping import is_last
+
+
+class FinalTest(chainer.training.Extension):
+    """Scores the best weights, or else the last, as `evaluator` scores the validation data."""
+
+    priority = BestModel.priority - 10
+
+    def __init__(self, evaluator: Evaluating, dataset: Any, model: Any, comm: Communicator) -> None:
+        self._evaluator, self._dataset, self._model, self._comm = evaluator, dataset, model, comm
+
+    def __call__(self, trainer: Any) -> None:
+        if not is_last(trainer):
+            return
+        extensions = (entry.extension for entry in trainer._extensions.values())
+        best = next((e.weights for e in extensions if isinstance(e, BestModel)), None)
+        best, own = from_main(self._comm, best), copy_of_weights(None, self._model)
+        evaluator = copy.copy(self._evaluator)
+        evaluator.name, evaluator.dataset = self.name, self._dataset
+        trainer.stop_trigger.unscheduled.add(self.name)
+        with averaged(trainer):
+            assign(self._model, best or {})
+            evaluator()
+        assign(self._model, own)

@@ -1,0 +1,76 @@
+"""The train chain's own values, such as loss and accuracy, on validation data."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import chainer
+
+from chainer_det.config.kinds import Count
+from chainer_det.data.pipeline import Pipeline, encoder_of
+from chainer_det.runtime.streams import seed_global_generators, stream
+from chainer_det.runtime.world import Alone, Communicator, all_gather
+from chainer_det.training.evaluators import BATCH_SIZE, Evaluating
+from chainer_det.training.step import converter_of, scalars_in
+from chainer_det.training.updater import compute_loss
+
+
+class Evaluator(Evaluating):
+    """Reports `loss` and all that the train chain reports, as means over the examples.
+
+    Nothing is augmented. The result does not depend on the number of ranks.
+    """
+
+    main_score = "loss"
+
+    def __init__(
+        self,
+        dataset: Any,
+        train_chain: Any,
+        valid_batch_size: Count = BATCH_SIZE,
+        comm: Communicator = None,
+    ) -> None:
+        self.dataset, self._chain, self._comm = dataset, train_chain, comm or Alone()
+        self._batch_size = valid_batch_size
+        self._converter = converter_of(train_chain)
+
+    def initialize(self, trainer: Any) -> None:
+        self._converter = getattr(trainer.updater, "converter", self._converter)
+
+    def evaluate(self) -> dict[str, float]:
+        starts = range(0, len(self.dataset), self._batch_size)[self._comm.rank :: self._comm.size]
+        with _alone(self._chain), chainer.using_config("train", False), chainer.no_backprop_mode():
+            own = [(start, *self._batch_from(start)) for start in starts]
+        totals: dict[str, list[float]] = {}
+        for _, size, values in sorted(
+            batch for part in all_gather(self._comm, own) for batch in part
+        ):
+            for key, value in values.items():
+                total, count = totals.get(key, (0, 0))
+                totals[key] = [total + size * value, count + size]
+        return {key.removeprefix("main/"): total / count for key, (total, count) in totals.items()}
+
+    def _batch_from(self, start: int) -> tuple[int, dict[str, float]]:
+        pipeline = Pipeline(self.dataset, (), encoder_of(self._chain))
+        indices = range(start, min(start + self._batch_size, len(self.dataset)))
+        batch = [pipeline(index, stream(0, "validation", index)) for index in indices]
+        seed_global_generators(stream(0, "validation batch", start))
+        reporter, observation = chainer.Reporter(), {}  # type: ignore[var-annotated]
+        reporter.add_observer("main", self._chain)
+        reporter.add_observers("main", self._chain.namedlinks(skipself=True))
+        with reporter.scope(observation):
+            loss = compute_loss(self._chain, self._converter, batch, self._chain.device)
+        return len(batch), scalars_in({"main/loss": loss} | observation)
+
+
+@contextlib.contextmanager
+def _alone(chain: Any) -> Iterator[None]:
+    """Ranks have different numbers of batches here, so the chain must not wait for the others."""
+    comm = getattr(chain, "comm", None)
+    if comm:
+        chain.comm = Alone()
+    try:
+        yield
+    finally:
+        if comm:
+            chain.comm = comm
