@@ -16,6 +16,9 @@ class Edit(NamedTuple):
 
 
 FCIS = "chainercv/experimental/links/model/fcis"
+FLOAT16_HEADER = r"""
+float16_header = '#include <cupy/float16.cuh>\\n' if _cupy_major >= 14 else ''
+"""
 
 EDITS = (
     # pkg_resources has left setuptools, and numpy.distutils NumPy. The checks that used them
@@ -67,6 +70,29 @@ EDITS = (
         "chainermn/communicators/_memory_utility.py",
         r"xp\.array\(v, copy=False, ",
         "xp.asarray(v, ",
+    ),
+    # CuPy 13 does not find the CUDA libraries that pip installs, and Chainer then sees no GPU.
+    Edit(
+        "chainer/backends/cuda.py",
+        r"(?m)^try:\n    import cupy\n",
+        "try:\n    from chainer_det.runtime import cuda_libraries\n    cuda_libraries.preload()\n"
+        "except ImportError:\n    pass\n\ntry:\n    import cupy\n",
+    ),
+    # CuPy 14 has no cuDNN bindings, so the advice to reinstall it would be wrong.
+    Edit("chainer/backends/cuda.py", r"if \(not cudnn_enabled and", r"\g<0> _cupy_major < 14 and"),
+    # CuPy 14 no longer includes float16 in every kernel.
+    Edit("chainer/backends/cuda.py", r"\Z", FLOAT16_HEADER),
+    Edit(
+        "chainermn/communicators/_memory_utility.py",
+        r"chainer\.cuda\.raw\(",
+        r"\g<0>chainer.backends.cuda.float16_header + ",
+        2,
+    ),
+    Edit(
+        "chainer/training/updaters/multiprocess_parallel_updater.py",
+        r"'_memcpy_(gather|scatter)',",
+        r"\g<0> preamble=cuda.float16_header,",
+        2,
     ),
     # Deprecated spellings, which warn.
     Edit("chainer/dataset/convert.py", r"array\.shape, shape\)", "array.shape, out=shape)"),

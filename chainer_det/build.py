@@ -26,6 +26,7 @@ from chainer_det.models.faster_rcnn.train_chain import FasterRCNNTrainChain, FPN
 from chainer_det.models.ssd.train_chain import SSDTrainChain
 from chainer_det.models.weights.fitting import assign
 from chainer_det.models.weights.npz import arrays_of
+from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.device import select_device, wants_gpu
 from chainer_det.runtime.failure import guard_job
 from chainer_det.runtime.streams import seed_global_generators, stream
@@ -90,7 +91,10 @@ def build_trainer(
 
 
 def build_world(config: Mapping[str, Any]) -> Context:
-    comm = create_communicator(config["communicator"], wants_gpu(config["device"]))
+    on_gpu = wants_gpu(config["device"])
+    if on_gpu:
+        gpu_settings.configure(gpu_settings.GPUSettings(**config.get("gpu") or {}))
+    comm = create_communicator(config["communicator"], on_gpu)
     return {"comm": comm, "device": select_device(config["device"], comm)}
 
 

@@ -37,6 +37,10 @@ _COMMANDS = {
     "list": listing,
     "info": info,
 }
+_SAVING_MEMORY = (
+    "Halve data.batch_size and set `updater: {type: StandardUpdater, accumulate: 2}` to keep the "
+    "same update. Or shrink the input or gpu.workspace_mb, or stop other programs."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), args.stdout.fileno())
             return end_job("The output was closed.", 1)
+        except MemoryError as error:  # CuPy's is one too.
+            if args.debug:
+                raise
+            where = "GPU" if type(error).__module__.startswith("cupy") else "main"
+            return end_job(f"error: out of {where} memory: {error}\n{_SAVING_MEMORY}", 1)
         except (Exception, SystemExit) as error:
             explained = isinstance(error, UserError | RunError) and not args.debug
             message = f"error: {error}" if explained else traceback.format_exc().rstrip()

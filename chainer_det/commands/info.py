@@ -1,6 +1,7 @@
 """Show versions, devices and MPI."""
 
 import argparse
+import ctypes
 import platform
 import shutil
 from importlib import metadata
@@ -18,11 +19,9 @@ def run(args: argparse.Namespace) -> None:
     import chainercv
     import threadpoolctl
 
-    from chainer_det.runtime.device import count_gpus
     from chainer_det.runtime.threads import compute_threads
     from chainer_det.runtime.world import Alone, mpi_library
 
-    n_gpus, reason = count_gpus()
     pools = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
     facts = {
         "chainer_det": metadata.version("chainer_det"),
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         "numba": metadata.version("numba"),
         "blas": next((f"{pool['internal_api']} {pool['version']}" for pool in pools), "unknown"),
         "cpu threads": compute_threads(Alone()),
-        "gpus": n_gpus or f"none: {reason}",
+        **_gpu_facts(),
         "mpi": mpi_library() or "none: install the `mpi` extra to train with several ranks",
         "mpiexec": shutil.which("mpiexec") or "not on the PATH",
     }
@@ -41,3 +40,41 @@ def run(args: argparse.Namespace) -> None:
         shared.print_json(args, facts)
     else:
         print("\n".join(f"{name:12} {fact}" for name, fact in facts.items()))
+
+
+def _gpu_facts() -> dict[str, str]:
+    from chainer.backends import cuda
+
+    from chainer_det.kernels import cudnn
+    from chainer_det.runtime.device import count_gpus, gpu_name
+    from chainer_det.runtime.world import nccl_version
+
+    n_gpus, reason = count_gpus()
+    facts = {"gpus": ", ".join(map(gpu_name, range(n_gpus))) or f"none: {reason}"}
+    try:
+        version = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        facts["driver"] = f"for CUDA up to {version.value // 1000}.{version.value % 1000 // 10}"
+    except OSError:
+        facts["driver"] = "none: NVIDIA's libcuda.so.1 is not installed"
+    if not cuda.available:
+        return (
+            facts
+            | {"cupy": f"none: {reason}"}
+            | dict.fromkeys(("cudnn", "nccl"), "none: needs CuPy")
+        )
+    facts["cupy"] = cuda.cupy.__version__
+    try:
+        facts["cudnn"] = (
+            f"{cuda.libcudnn.getVersion()}, through Chainer"
+            if cuda.cudnn_enabled
+            else f"{cudnn.library().cudnnGetVersion()}, for convolutions"
+        )
+    except OSError as error:
+        facts["cudnn"] = f"none: {error}; the cuda extras install it"
+    nccl = nccl_version()
+    return facts | {
+        "nccl": f"none: {nccl}; the cuda extras install it"
+        if isinstance(nccl, Exception)
+        else str(nccl)
+    }

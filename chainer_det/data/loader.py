@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -36,9 +37,19 @@ class Loader(chainer.dataset.Iterator):
         self.batch_size = batch_size // n_ranks
         self.iteration = 0
         self.seconds_waited = 0.0
+        self._ahead: list[Any] | None = None
         self._share = slice(rank * self.batch_size, (rank + 1) * self.batch_size)
 
     def __next__(self) -> list[Any]:
+        batch, self._ahead = self._ahead or self._fetch(), None
+        self.iteration += 1
+        return batch
+
+    def look_ahead(self, prepare: Callable[[list[Any]], list[Any]]) -> None:
+        """Fetch the next batch now, and keep what `prepare` makes of it."""
+        self._ahead = self._ahead or prepare(self._fetch())
+
+    def _fetch(self) -> list[Any]:
         started = time.perf_counter()
         if self.workers:
             pool = self._pool = self._pool or WorkerPool(self.batch_after, self.workers)
@@ -47,7 +58,6 @@ class Loader(chainer.dataset.Iterator):
             batch = pool.next_result()
         else:
             batch = self.batch_after(self.iteration)
-        self.iteration += 1
         self.seconds_waited += time.perf_counter() - started
         return batch
 
@@ -99,6 +109,7 @@ class Loader(chainer.dataset.Iterator):
                     )
 
     def finalize(self) -> None:
+        self._ahead = None
         if self._pool:
             self._pool.close()
             self._pool = None

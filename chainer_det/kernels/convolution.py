@@ -1,6 +1,6 @@
 """2-D convolution of NHWC arrays with Chainer's OIHW filters, and both its gradients."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,11 @@ class Window(NamedTuple):
 
     def numbers(self) -> tuple[int, ...]:
         return tuple(int(number) for pair in self for number in pair)
+
+
+def window_of(node: Any, size: tuple[int, ...]) -> Window:
+    """That of one of Chainer's convolution nodes."""
+    return Window((size[0], size[1]), (node.sy, node.sx), (node.ph, node.pw), (node.dy, node.dx))
 
 
 def convolve(x: Array, W: Array, b: Array | None, window: Window, out_size: Pair) -> Array:

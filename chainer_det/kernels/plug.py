@@ -19,6 +19,7 @@ from chainer.functions.pooling import (
 from chainer.optimizer_hooks import WeightDecay
 from chainer.optimizers import adam, momentum_sgd
 
+from chainer_det.kernels import gpu_convolution
 from chainer_det.kernels import replacements as fast
 from chainer_det.kernels.arrays import keep_freed_memory
 from chainer_det.runtime.threads import thread_budget
@@ -32,6 +33,9 @@ _REPLACEMENTS: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     (convolution_2d.Convolution2DFunction, "_forward_cpu_core", fast.convolution_2d),
     (convolution_2d.Convolution2DGradW, "_forward_cpu_core", fast.convolution_2d_weight_gradient),
     (deconvolution_2d.Deconvolution2DFunction, "_forward_cpu_core", fast.deconvolution_2d),
+    (convolution_2d.Convolution2DFunction, "_forward_gpu_core", gpu_convolution.forward),
+    (convolution_2d.Convolution2DGradW, "_forward_gpu_core", gpu_convolution.weight_gradient),
+    (deconvolution_2d.Deconvolution2DFunction, "_forward_gpu_core", gpu_convolution.input_gradient),
     (linear.LinearFunction, "forward", fast.linear),
     (linear.LinearGradData, "forward", fast.linear_input_gradient),
     (linear.LinearGradWeight, "forward", fast.linear_weight_gradient),

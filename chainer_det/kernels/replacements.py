@@ -14,7 +14,7 @@ from chainer.utils import get_conv_outsize
 
 from chainer_det.kernels import boxes, channels, convolution, elementwise, pooling
 from chainer_det.kernels.arrays import dense, is_cpu_float32, matmul, to_nchw, to_nhwc
-from chainer_det.kernels.convolution import Window
+from chainer_det.kernels.convolution import Window, window_of
 from chainer_det.kernels.roi_functions import RoIAlign, RoIMaxPool
 from chainer_det.runtime.threads import serial_blas
 
@@ -31,10 +31,6 @@ def _covered(*arrays: Any) -> bool:
 
 def _on_host(*arrays: Any) -> bool:
     return all(type(a) is Array for a in arrays)
-
-
-def _window(node: Node, size: tuple[int, ...]) -> Window:
-    return Window((size[0], size[1]), (node.sy, node.sx), (node.ph, node.pw), (node.dy, node.dx))
 
 
 def _widened(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +51,9 @@ def convolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
     if not _covered(x, W, b):
         return NotImplemented
     out_size = node._get_out_size(x.shape, W.shape)
-    return (to_nchw(convolution.convolve(to_nhwc(x), W, b, _window(node, W.shape[2:]), out_size)),)
+    return (
+        to_nchw(convolution.convolve(to_nhwc(x), W, b, window_of(node, W.shape[2:]), out_size)),
+    )
 
 
 @_widened
@@ -63,7 +61,7 @@ def deconvolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
     if not _covered(x, W, b):
         return NotImplemented
     size = (node.outh, node.outw)
-    y = convolution.input_gradient(to_nhwc(x), W, _window(node, W.shape[2:]), size)
+    y = convolution.input_gradient(to_nhwc(x), W, window_of(node, W.shape[2:]), size)
     return (to_nchw(y if b is None else y + b),)
 
 
@@ -71,7 +69,7 @@ def deconvolution_2d(node: Node, x: Array, W: Array, b: Array | None) -> Any:
 def convolution_2d_weight_gradient(node: Node, x: Array, gy: Array) -> Any:
     if not _covered(x, gy):
         return NotImplemented
-    gW = convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), _window(node, node.W_shape[2:]))
+    gW = convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), window_of(node, node.W_shape[2:]))
     return (gW.astype(node.W_dtype, copy=False),)
 
 

@@ -12,6 +12,6 @@ def own_loss(model: Any) -> Any:
 
 
 def yolo_transform(model: Any, transform: str, batchsize: Count) -> Any:
-    """Builds the class `transform` as Yolo_v2_chainer does, from the model's `dim` and `anchors`."""
+    """Builds the class `transform` as Yolo_v2_chainer does: from `model.dim` and `.anchors`."""
     kind = import_target(transform, None)[1]
     return kind(0.5, dim=model.dim, anchors=model.anchors, max_target=30, batchsize=batchsize)

@@ -1,5 +1,8 @@
 """Chooses the device that a rank computes on."""
 
+import functools
+import logging
+import os
 from typing import Any, Literal
 
 import chainer
@@ -7,9 +10,13 @@ from chainer.backends import cuda
 
 from chainer_det.config.kinds import Natural
 from chainer_det.errors import UserError
-from chainer_det.runtime.world import Communicator
+from chainer_det.runtime.world import Communicator, all_gather
 
 DeviceSetting = Literal["auto", "cpu"] | Natural
+
+_NO_CUPY = "CuPy is not installed (the cuda11, cuda12 and cuda13 extras bring it)"
+
+logger = logging.getLogger(__name__)
 
 
 def count_gpus() -> tuple[int, str]:
@@ -17,11 +24,11 @@ def count_gpus() -> tuple[int, str]:
     if not cuda.available:
         error = cuda._resolution_error
         missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        return 0, "CuPy is not installed" if missing else f"CuPy cannot be imported: {error}"
+        return 0, _NO_CUPY if missing else f"CuPy cannot be imported: {error}"
     try:
         return cuda.cupy.cuda.runtime.getDeviceCount(), "CUDA sees no GPU"
     except RuntimeError as error:
-        return 0, f"CUDA cannot start: {error}"
+        return 0, f"CUDA cannot start; is NVIDIA's driver missing or too old? ({error})"
 
 
 def wants_gpu(setting: DeviceSetting) -> bool:
@@ -34,16 +41,56 @@ def wants_gpu(setting: DeviceSetting) -> bool:
 
 
 def select_device(setting: DeviceSetting, comm: Communicator) -> Any:
-    """The Chainer device of this rank. Ranks on one node take consecutive GPUs."""
-    if not wants_gpu(setting):
+    """The Chainer device of this rank. Ranks that see the same GPUs take consecutive ones."""
+    (n_gpus, reason), on_gpu = count_gpus(), wants_gpu(setting)
+    view = (os.uname().nodename, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    sharers = [rank for rank, other in enumerate(all_gather(comm, view)) if other == view]
+    if not on_gpu:
+        if setting == "auto":
+            expected = reason != _NO_CUPY or os.path.exists("/proc/driver/nvidia")
+            _tell(f"device: using the CPU: {reason}", logging.WARNING if expected else logging.INFO)
         return chainer.get_device("@numpy")
     first = setting if isinstance(setting, int) else 0
-    n_gpus, _ = count_gpus()
-    if first + comm.intra_size > n_gpus:
+    if first + len(sharers) > n_gpus:
         raise UserError(
-            f"device: {comm.intra_size} rank(s) on this node need a GPU each from number {first}, "
+            f"device: {len(sharers)} rank(s) on this node need a GPU each from number {first}, "
             f"but it has {n_gpus}. Start fewer ranks, or use device=cpu."
         )
-    device = chainer.get_device(f"@cupy:{first + comm.intra_rank}")
-    device.use()
+    number = first + sharers.index(comm.rank)
+    try:
+        device = chainer.get_device(f"@cupy:{number}")
+        device.use()
+        float((device.xp.ones(1, "f") + 1)[0])  # Compiles and runs a kernel.
+    except Exception as error:
+        raise UserError(
+            f"device: GPU {number} cannot be used: {str(error).strip()[:400]}\nInstall the extra "
+            "that matches the driver (`chainer-det info` shows it), or use device=cpu."
+        ) from error
+    _tell(f"device: using GPU {number}, {gpu_name(number)}", logging.INFO)
     return device
+
+
+def gpu_name(number: int) -> str:
+    properties = cuda.cupy.cuda.runtime.getDeviceProperties(number)
+    return f"{properties['name'].decode()} ({properties['totalGlobalMem'] / 2**30:.0f} GiB)"
+
+
+def upload_early(batch: list[Any]) -> list[Any]:
+    """Start copying each example's uint8 image to the GPU, beside the work that it is doing.
+
+    CuPy stages the copy in pinned memory. The batch must be kept until that work is done.
+    """
+    with _copy_stream() as stream:
+        sent = [(cuda.cupy.asarray(example[0]), *example[1:]) for example in batch]
+    cuda.cupy.cuda.get_current_stream().wait_event(stream.record())
+    return sent
+
+
+@functools.cache
+def _copy_stream() -> Any:
+    return cuda.cupy.cuda.Stream(non_blocking=True)
+
+
+@functools.cache
+def _tell(message: str, level: int) -> None:
+    logger.log(level, message)

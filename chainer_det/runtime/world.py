@@ -87,6 +87,15 @@ def mpi_library() -> str | None:
     return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
 
 
+def nccl_version() -> int | Exception:
+    try:
+        from cupy.cuda import nccl
+
+        return nccl.get_version()
+    except Exception as error:  # CuPy has several ways to lack it.
+        return error
+
+
 def create_communicator(name: str = "auto", on_gpu: bool = False) -> Communicator:
     if name == "auto" and launched_as()[1] == 1:
         return Alone()
@@ -94,6 +103,10 @@ def create_communicator(name: str = "auto", on_gpu: bool = False) -> Communicato
         name = "pure_nccl" if on_gpu else "naive"
     if not on_gpu and name != "naive":
         raise UserError(f"the communicator {name} needs GPUs; on CPUs use auto or naive")
+    if on_gpu and name == "naive":
+        raise UserError("the communicator naive is for CPUs; on GPUs use auto or non_cuda_aware")
+    if on_gpu and isinstance(nccl := nccl_version(), Exception):
+        raise UserError(f"several GPUs need NCCL, which the cuda extras install: {nccl}")
     if name not in _communicators:
         world = start_mpi().COMM_WORLD
         import chainermn

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import chainer
-import numpy as np
 
 from chainer_det.kernels.elementwise import approach
 
@@ -48,7 +47,7 @@ class MovingAverage:
             for name in sorted({*link._params, *link._persistent}):
                 value = getattr(link, name)
                 array = getattr(value, "array", value)
-                if np.ndim(array) and array.dtype.kind == "f":
+                if getattr(array, "ndim", 0) and array.dtype.kind == "f":
                     yield f"{path}/{name}".lstrip("/"), array
 
 

@@ -118,7 +118,7 @@ def _attach(schedule: Schedule, node: Component, optimizer: Any) -> None:
 
 
 def _main_evaluator(added: list[Any], valid: Any) -> Evaluating | None:
-    """The one that picks the best weights: of detections if there is one, and `validation` first."""
+    """The one that picks the best weights. Those of detections come first, then `validation`."""
     found = [e for e in added if isinstance(e, Evaluating) and e.dataset is valid]
     return min(found, key=lambda e: (e.main_score != "map", e.name != "validation"), default=None)
 

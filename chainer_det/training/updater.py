@@ -10,6 +10,7 @@ from chainer.dataset import convert
 
 from chainer_det.config.kinds import Count, Function, Range
 from chainer_det.kernels.half import half_precision
+from chainer_det.runtime.device import upload_early
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.training.averaging import MovingAverage
 from chainer_det.training.loss_scaling import LossScale, LossScaling
@@ -46,6 +47,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         self.average = MovingAverage(chain, moving_average) if moving_average else None
         self.seconds_busy = 0.0
         self._step = Step(self, self.comm, seed)
+        self._uploads_early = not converter and getattr(chain, "takes_uploaded_images", False)
         self._half = precision == "mixed16"
         scaled = loss_scale or self._half
         self._scaling = LossScaling(loss_scale or "dynamic") if scaled else None
@@ -88,11 +90,14 @@ class StandardUpdater(chainer.training.StandardUpdater):
         with whole_batch(chain, batch, self.accumulate):
             for start in range(0, len(batch), size):
                 losses.append(self._backpropagate(chain, batch[start : start + size]))
-                reports.append(scalars_in(observation))
-        report_means(reports)
-        return sum(losses) / len(losses)
+                reports.append(dict(observation))
+        # The GPU is still at the backward pass; reading a value would wait for it.
+        if chain.xp is not np and self._uploads_early:
+            self.get_iterator("main").look_ahead(upload_early)
+        report_means(list(map(scalars_in, reports)))
+        return sum(map(float, losses)) / len(losses)
 
-    def _backpropagate(self, chain: chainer.Link, batch: list[Any]) -> float:
+    def _backpropagate(self, chain: chainer.Link, batch: list[Any]) -> Any:
         with half_precision() if self._half else contextlib.nullcontext():
             loss = compute_loss(chain, self.converter, batch, self.device)
         if chainer.config.keep_graph_on_report:
@@ -100,7 +105,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         scale = self._scaling.scale if self._scaling else 1
         loss.grad = chain.xp.full(loss.shape, scale / self.accumulate, loss.dtype)
         loss.backward()
-        return float(loss.array)
+        return loss.array
 
 
 def whole_batch(

@@ -47,6 +47,8 @@ class _Rows(NamedTuple):
 
 
 class _TwoStageChain(chainer.Chain):
+    takes_uploaded_images = True
+
     def __init__(self, model: Any, encoder: FasterRCNNEncoder, comm: Communicator) -> None:
         super().__init__()
         with self.init_scope():

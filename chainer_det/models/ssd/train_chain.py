@@ -25,6 +25,8 @@ class SSDTrainChain(chainer.Chain):
     boxes learn from their overlap, and scores learn to predict it.
     """
 
+    takes_uploaded_images = True
+
     def __init__(
         self,
         model: Any,
