@@ -16,6 +16,8 @@ model:
   aspect_ratios: auto
   pyramid_channels: 128
   extra_channels: 128
+  nms_thresh: 0.55
+  vote_thresh: 0.6
 train_chain: {type: SSDTrainChain, matching: adaptive, box_loss: giou, alpha: 2, random_interpolation: false}
 
 data:

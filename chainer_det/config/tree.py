@@ -1,6 +1,7 @@
 """Dicts and lists that remember where each of their values was written."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,24 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """`(dotted key, old value, new value)` for each change. An absent value counts as None."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in {**old, **new}:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
-        yield key, old, new
+def differing_values(trees: Sequence[Any], key: str = "") -> dict[str, list[Any]]:
+    """By dotted key, each tree's value wherever they do not all agree. An absent one is None."""
+    if all(tree == trees[0] for tree in trees):
+        return {}
+    if (
+        all(isinstance(tree, list) for tree in trees)
+        and len(set(map(len, trees))) == 1
+        and any(isinstance(item, dict) for item in trees[0])
+    ):
+        trees = [dict(enumerate(tree)) for tree in trees]
+    if not all(isinstance(tree, dict) for tree in trees):
+        return {key: plain(list(trees))}
+    found: dict[str, list[Any]] = {}
+    for name in dict.fromkeys(name for tree in trees for name in tree):
+        found |= differing_values([tree.get(name) for tree in trees], f"{key}.{name}".lstrip("."))
+    return found
+
+
+def shown(value: Any) -> str:
+    """On one line, much as a config would write it."""
+    return json.dumps(value, ensure_ascii=False).replace('"', "")

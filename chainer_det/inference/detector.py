@@ -1,6 +1,7 @@
 """Loads the detector of a run folder. Needs neither the dataset nor a download."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from chainer_det.config.inheritance import load_tree
 from chainer_det.config.tree import Place, Section
 from chainer_det.errors import UserError, listing
 from chainer_det.kernels.plug import Kernels, use_kernels
-from chainer_det.models.weights.fitting import load_whole
+from chainer_det.models.weights.fitting import load_whole, shape_lazy_arrays
 from chainer_det.registry import SLOTS
 from chainer_det.runtime.device import DeviceSetting, select_device
 from chainer_det.runtime.threads import compute_threads
@@ -26,22 +27,30 @@ Array = np.ndarray
 
 
 class Detector:
-    """A trained model with its class names. `model` is the Chainer link."""
+    """A trained model with its class names, or numbers if it has none. `model` is the link."""
 
     def __init__(self, model: Any, info: dict[str, Any], kernels: Kernels, n_threads: int) -> None:
         self.model = model
-        self.label_names: tuple[str, ...] = tuple(info["label_names"])
+        self.label_names: tuple[str, ...] = tuple(info["label_names"] or map(str, range(1000)))
         self.category_ids: dict[str, int | str] = info["category_ids"]
         self._kernels, self._n_threads = kernels, n_threads
 
     def predict(self, imgs: Sequence[Array]) -> tuple[list[Array], list[Array], list[Array]]:
         """CHW RGB images from 0 to 255, to the boxes, labels and scores of each."""
+        if not hasattr(self.model, "predict"):
+            raise UserError(f"the model {type(self.model).__name__} has no `predict` method")
+        with self.computing():
+            return self.model.predict(imgs)
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """The run's kernels, and Chainer's settings for inference."""
         with (
             use_kernels(self._kernels, self._n_threads),
             chainer.using_config("train", False),
             chainer.no_backprop_mode(),
         ):
-            return self.model.predict(imgs)
+            yield
 
     def use_preset(self, preset: str) -> None:
         """ChainerCV's thresholds: "visualize" keeps sure detections, "evaluate" nearly all."""
@@ -86,12 +95,9 @@ def open_detector(run: Path, tree: Section, weights: str | Path, comm: Communica
     generator_state = np.random.get_state()
     with use_kernels(kernels, n_threads):
         model = build_model(checked_key(tree, "model", Model), context)
-        if not hasattr(model, "predict"):
-            raise UserError(f"{run}: the model {type(model).__name__} has no `predict` method")
-        if any(param.array is None for param in model.params()):
-            model.predict([np.zeros((3, 256, 256), np.float32)])  # Gives them their shapes.
     np.random.set_state(generator_state)
     try:
+        shape_lazy_arrays(model, arrays)
         load_whole(model, arrays)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None

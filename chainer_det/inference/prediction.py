@@ -1,14 +1,20 @@
-"""Runs a detector over image files."""
+"""Runs a detector over image and video files."""
 
+import contextlib
+import itertools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from PIL.Image import Image
 
 from chainer_det.data.dataset import clip_boxes
 from chainer_det.data.formats.finding_files import files_under
 from chainer_det.data.images import SUFFIXES, read_pixels, to_chw
+from chainer_det.data.video import VIDEO_SUFFIXES, Video, is_video
 from chainer_det.drawing.boxes import draw_boxes, save_picture
 from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
@@ -27,7 +33,7 @@ def plan_pictures(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
             raise UserError(f"{path}: no such file or folder")
         if (path if path.is_dir() else path.parent).resolve() == out.resolve():
             raise UserError(f"--out {out} holds the images themselves; choose another folder")
-        for name in files_under(path, SUFFIXES) if path.is_dir() else [path.name]:
+        for name in files_under(path, SUFFIXES + VIDEO_SUFFIXES) if path.is_dir() else [path.name]:
             image = path / name if path.is_dir() else path
             if not (
                 path.is_dir()
@@ -36,10 +42,12 @@ def plan_pictures(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
             ):
                 images[image] = out / name
     if not images:
-        raise UserError(f"no image in {', '.join(map(str, inputs))}")
+        raise UserError(f"no image or video in {', '.join(map(str, inputs))}")
     taken = {os.path.realpath(image) for image in images}
     for image, picture in images.items():
-        suffix = ".png" if picture.suffix.lower() == ".png" else ".jpg"
+        suffix = (
+            ".png" if picture.suffix.lower() == ".png" else ".mp4" if is_video(image) else ".jpg"
+        )
         stem, number = picture.stem, 1
         picture = picture.with_suffix(suffix)
         while os.path.realpath(picture) in taken:
@@ -50,28 +58,61 @@ def plan_pictures(inputs: Sequence[Path], out: Path) -> dict[Path, Path]:
     return images
 
 
-def predict_files(
-    detector: Detector, pictures: dict[Path, Path], threshold: float
-) -> tuple[list[dict[str, Any]], int]:
-    """Draw each image's picture. Returns the result rows and the number of unreadable images."""
-    files, rows, n_unreadable = list(pictures), [], 0
-    for start in progress(range(0, len(files), BATCH_SIZE), "Detecting"):
-        batch = {}
-        for number in range(start, min(start + BATCH_SIZE, len(files))):
-            try:
-                batch[number] = read_pixels(files[number])
-            except UserError as error:
-                logger.warning(f"Skipped {error}")
-                n_unreadable += 1
-        found = zip(*detector.predict(list(map(to_chw, batch.values())))) if batch else ()
-        for (number, pixels), (bbox, label, score) in zip(batch.items(), found):
-            bbox, has_area = clip_boxes(bbox, pixels.shape[:2])
-            keep = has_area & (score >= threshold)
+class Prediction:
+    """Draws pictures, and gathers result rows. Each image and each frame gets the next id."""
+
+    def __init__(self, detector: Detector, threshold: float) -> None:
+        self._detector, self._threshold = detector, threshold
+        self.rows: list[dict[str, Any]] = []
+        self.n_images = self.n_unreadable = 0
+
+    def run(self, targets: dict[Path, Path]) -> None:
+        images = [file for file in targets if not is_video(file)]
+        for batch in _batches(self._readable(progress(images, "Detecting"))):
+            files, pixels = zip(*batch)
+            for file, picture in zip(
+                files, self._detect(pixels, [{"file_name": str(f)} for f in files])
+            ):
+                save_picture(picture, targets[file])
+        for file in filter(is_video, targets):
+            with self._skipping():
+                self._video(file, targets[file])
+
+    def _readable(self, files: Iterable[Path]) -> Iterator[tuple[Path, np.ndarray]]:
+        for file in files:
+            with self._skipping():
+                yield file, read_pixels(file)
+
+    def _video(self, file: Path, target: Path) -> None:
+        with Video(file) as video, video.writer(target) as write:
+            for batch in _batches(enumerate(progress(video, file.name))):
+                numbers, frames = zip(*batch)
+                notes = [{"file_name": str(file), "frame": number} for number in numbers]
+                for picture in self._detect(frames, notes):
+                    write(np.asarray(picture))
+
+    def _detect(self, images: Sequence[np.ndarray], notes: list[dict[str, Any]]) -> list[Image]:
+        names, ids, pictures = self._detector.label_names, self._detector.category_ids, []
+        found = zip(*self._detector.predict(list(map(to_chw, images))))
+        for pixels, note, (bbox, label, score) in zip(images, notes, found):
+            bbox, has_area = clip_boxes(np.asarray(bbox).reshape(-1, 4), pixels.shape[:2])
+            keep = has_area & (score >= self._threshold)
             bbox, label, score = bbox[keep], label[keep], score[keep]
-            names = detector.label_names
-            picture = draw_boxes(pixels, bbox, label, names, score, enlarge=False)
-            save_picture(picture, pictures[files[number]])
-            rows += result_rows(
-                number, str(files[number]), (bbox, label, score), names, detector.category_ids
-            )
-    return rows, n_unreadable
+            pictures.append(draw_boxes(pixels, bbox, label, names, score, enlarge=False))
+            rows = result_rows(self.n_images, None, (bbox, label, score), names, ids)
+            self.rows += [row | note for row in rows]
+            self.n_images += 1
+        return pictures
+
+    @contextlib.contextmanager
+    def _skipping(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            logger.warning(f"Skipped {error}")
+            self.n_unreadable += 1
+
+
+def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, BATCH_SIZE)), [])

@@ -1,54 +1,111 @@
-"""Scores a run on its validation data."""
+"""Scores a run, or a file of detections, on a config's data."""
 
+import contextlib
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from chainer_det.build import build_data, build_world
+from chainer_det.build import build_data, build_train_chain, build_world, class_context
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
 from chainer_det.config.tree import Origin, Place, Section
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.errors import UserError
-from chainer_det.inference.detector import open_detector, saved_tree
-from chainer_det.inference.results import result_rows
+from chainer_det.files import read_text
+from chainer_det.inference.detector import Detector, open_detector, saved_tree
+from chainer_det.inference.results import read_results, result_rows
+from chainer_det.metrics.analysis import Analysis
 from chainer_det.metrics.coco import coco_scores
+from chainer_det.metrics.inputs import Detections
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.registry import SLOTS
-from chainer_det.schema import Keys
+from chainer_det.runtime.world import Alone
+from chainer_det.schema import Keys, load_config
 from chainer_det.training.evaluators import detect_all
+from chainer_det.training.run_folder import CONFIG, read_info
+from chainer_det.training.validation_loss import Evaluator
 
 
 @dataclass
 class Evaluation:
+    dataset: DetectionDataset
+    detections: list[Detections]
+    analysis: Analysis
     scores: dict[str, Any]
-    results: Iterable[dict[str, Any]]
+    category_ids: Mapping[str, int | str]
+
+    def results(self) -> Iterator[dict[str, Any]]:
+        for i, found in enumerate(self.detections):
+            record = self.dataset.record(i)
+            yield from result_rows(
+                record.id, record.file, found, self.dataset.label_names, self.category_ids
+            )
 
 
-def evaluate(run: Path, overrides: Iterable[str], weights: str, split: str) -> Evaluation | None:
-    """None on all ranks but the first."""
+def evaluate(
+    run: Path, overrides: Iterable[str], weights: str, split: str
+) -> Evaluation | dict[str, float] | None:
+    """For a model that is no detector, its train chain's values. None on all ranks but the first."""
     tree = saved_tree(run, overrides)
     config = _with_only(split, tree, run)
-    comm = build_world(config)["comm"]
+    context = build_world(config)
+    comm, is_named = context["comm"], bool(read_info(run)["label_names"])
     detector = open_detector(run, tree, weights, comm)
     detector.use_preset("evaluate")
-    names = detector.label_names
-    dataset = build_data(config, comm, names).datasets[split]
-    if not isinstance(dataset, DetectionDataset):
-        raise UserError(f"data.{split} does not yield (img, bbox, label)")
+    if config["data"]["as_is"] and hasattr(detector.model, "predict"):
+        config["data"] |= {"as_is": False, "classes": detector.label_names}
+    dataset = build_data(config, comm, detector.label_names).datasets[split]
+    if not isinstance(dataset, DetectionDataset) or not hasattr(detector.model, "predict"):
+        values = _chain_values(config, detector, dataset, context)
+        return values if comm.rank == 0 else None
     detections = detect_all(detector, dataset, comm)
     if comm.rank != 0:
         return None
+    evaluation = _score(config, dataset, detections)
+    if len(dataset.category_ids) != len(dataset.label_names):
+        evaluation.category_ids = detector.category_ids
+    if not is_named:
+        classes = evaluation.scores["classes"]
+        evaluation.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
+    return evaluation
 
-    truths = [dataset.record(i) for i in range(len(dataset))]
-    voc = _voc_settings(config)
-    voc_ap = voc_average_precision(truths, detections, len(names), **voc)
-    coco = coco_scores(truths, detections, len(names))
+
+def evaluate_file(source: str, overrides: Iterable[str], results: Path, split: str) -> Evaluation:
+    """`source` is a config or a run folder."""
+    config = load_config(
+        Path(source, CONFIG) if Path(source, CONFIG).is_file() else source, overrides
+    )
+    _require_split(config["data"], split, source)
+    config["data"]["as_is"] = False
+    dataset = build_data(config, Alone()).datasets[split]
+    if not isinstance(dataset, DetectionDataset):
+        raise UserError(f"data.{split} does not yield (img, bbox, label)")
+    reduced = bool(config["data"].get("classes") or config["data"].get("rename"))
+    return _score(config, dataset, read_results(results, dataset, reduced))
+
+
+def read_log(run: Path) -> list[dict[str, Any]]:
+    """Empty if the run has not written one."""
+    nodes = (saved_tree(run).get("extensions") or {}).values()
+    name = next((n.get("filename") for n in nodes if n and n["type"] == "LogReport"), None)
+    with contextlib.suppress(ValueError):
+        return json.loads(read_text(run / (name or "log"), 1000))
+    return []
+
+
+def _score(config: Section, dataset: DetectionDataset, detections: list[Detections]) -> Evaluation:
+    names, truths = dataset.label_names, [dataset.record(i) for i in range(len(dataset))]
+    voc_ap = voc_average_precision(truths, detections, len(names), **_voc_settings(config))
+    coco, analysis = (
+        coco_scores(truths, detections, len(names)),
+        Analysis(truths, detections, len(names)),
+    )
     classes = {
         name: {
-            "boxes": sum(int((~t.difficult & ~t.crowd & (t.label == i)).sum()) for t in truths),
+            "boxes": int(analysis.n_boxes[i]),
             "voc_ap": _number(voc_ap[i]),
             "ap50": _number(coco.class_ap50[i]),
             "ap": _number(coco.class_ap[i]),
@@ -56,26 +113,38 @@ def evaluate(run: Path, overrides: Iterable[str], weights: str, split: str) -> E
         for i, name in enumerate(names)
     }
     summary = {key: _number(v) for key, v in {"map": mean_of_known(voc_ap), **coco.summary}.items()}
-    ids = dataset.category_ids if len(dataset.category_ids) == len(names) else detector.category_ids
-    return Evaluation(
-        {"images": len(dataset), **summary, "classes": classes},
-        (r for t, d in zip(truths, detections) for r in result_rows(t.id, t.file, d, names, ids)),
-    )
+    scores = {"images": len(dataset), **summary, "best_f1": analysis.best_f1(), "classes": classes}
+    return Evaluation(dataset, detections, analysis, scores, dataset.category_ids)
+
+
+def _chain_values(
+    config: Any, detector: Detector, dataset: Any, context: dict[str, Any]
+) -> dict[str, float]:
+    context = context | class_context(detector.label_names) | {"model": detector.model}
+    chain = build_train_chain(config, context).to_device(context["device"])
+    with detector.computing():
+        return Evaluator(dataset, chain, comm=context["comm"]).evaluate()
+
+
+def _require_split(data: Any, split: str, source: object) -> None:
+    if not data.get(split):
+        raise UserError(
+            f"{source} has no data.{split}; name one, as in 'data.{split}={{type: VOC, root: DIR}}'"
+        )
 
 
 def _with_only(split: str, tree: Section, run: Path) -> Any:
-    """Check the config without the datasets that are not needed, which may be gone."""
+    """Check the config without the parts that are not needed, whose files may be gone."""
     data = tree["data"]
-    if not data.get(split):
-        raise UserError(
-            f"{run} has no data.{split}; name one, as in 'data.{split}={{type: VOC, root: DIR}}'"
-        )
+    _require_split(data, split, run)
     held_out = isinstance(data[split], dict) and data[split].get("type") == "Holdout"
     needed = {split, "train"} if held_out else {split}
     if "train" not in needed:
         data.put("train", {"type": "Shapes"}, Origin("unused"))  # The key is required.
+    # Two holdouts are cut one after the other.
     for name in {"valid", "test"} - needed:
-        data.pop(name, None)
+        if not (held_out and isinstance(data.get(name), dict) and data[name]["type"] == "Holdout"):
+            data.pop(name, None)
     config = check(tree, Keys, SLOTS, Place("", Origin(str(run))))
     if "train" not in needed:
         del config["data"]["train"]
@@ -85,7 +154,7 @@ def _with_only(split: str, tree: Section, run: Path) -> Any:
 def _voc_settings(config: Section) -> dict[str, Any]:
     """Those of the run's own evaluator, so that `map` is the figure in its log."""
     for node in components_in(config.get("extensions")):
-        if node["type"] == "DetectionVOCEvaluator":
+        if node["type"].endswith("DetectionVOCEvaluator"):
             return {key: node[key] for key in ("use_07_metric", "iou_thresh") if key in node}
     return {}
 

@@ -157,7 +157,8 @@ class _Study:
         write_text(target, dump({k: v for k, v in tree.items() if k not in ("tune", "out")}))
         logger.info(
             f"Best: trial {best.number}, {self._search.monitor} = {best.value:.4g}, with "
-            f"{' '.join(settings)}\n  config: {target}\n  run: {self.folder.path}/trial_{best.number}"
+            f"{' '.join(settings)}\n"
+            f"  config: {target}\n  run: {self.folder.path}/trial_{best.number}"
         )
 
     def _suggest(self, key: str, values: Any) -> Any:

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from chainercv.utils import non_maximum_suppression
+from chainercv.utils import bbox_iou, non_maximum_suppression
 
 Array = np.ndarray
 Detections = tuple[Array, Array, Array]  # bbox, label, score.
@@ -38,18 +38,26 @@ def select_detections(
     nms_thresh: float | None,
     max_candidates: int | None = None,
     max_detections: int | None = None,
+    vote_thresh: float | None = None,
 ) -> Detections:
-    """Threshold and suppress each class. `bbox` is (R, 4), or (R, classes, 4) with background."""
+    """Threshold and suppress each class. `bbox` is (R, 4), or (R, classes, 4) with background.
+
+    With `vote_thresh`, a box becomes the mean by score of the candidates with that IoU or more.
+    """
     scores = np.ascontiguousarray(softmax(logits.astype(np.float32, copy=False)).T)
     boxes, labels, kept_scores = [], [], []
     for number, score in enumerate(scores[1:]):
         rows = np.flatnonzero(score >= score_thresh)
-        rows = rows[np.argsort(-score[rows])[:max_candidates]]
+        rows = rows[np.argsort(-score[rows], kind="stable")[:max_candidates]]
         candidates = bbox[rows] if bbox.ndim == 2 else bbox[rows, number + 1]
         keep = (
             slice(None) if nms_thresh is None else non_maximum_suppression(candidates, nms_thresh)
         )
         boxes.append(candidates[keep])
+        if vote_thresh and len(rows):
+            votes = (bbox_iou(boxes[-1], candidates) >= vote_thresh) * score[rows]
+            total = votes.sum(axis=1, keepdims=True)
+            boxes[-1] = np.where(total > 0, votes @ candidates / total.clip(1e-30), boxes[-1])
         kept_scores.append(score[rows][keep])
         labels.append(np.full(len(boxes[-1]), number, np.int32))
     bbox, label, score = np.concatenate(boxes), np.concatenate(labels), np.concatenate(kept_scores)

@@ -1,6 +1,5 @@
 """Choosing the run folder and the snapshot, and carrying a snapshot's state into a trainer."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import chainer
 
-from chainer_det.config.tree import differences
+from chainer_det.config.tree import differing_values, shown
 from chainer_det.errors import UserError, listing
 from chainer_det.models.weights.npz import arrays_of
 from chainer_det.training import stock_snapshots
@@ -91,8 +90,10 @@ def restore(trainer: Any, saved: Saved, config: dict[str, Any]) -> None:
     is_stock = not saved.experiment
     arrays = stock_snapshots.adapt(saved.arrays, trainer) if is_stock else saved.arrays
     changes = {
-        key: f"{key}: {_show(old)} -> {_show(new)}"
-        for key, old, new in differences(saved.experiment.get("config", config), config)
+        key: f"{key}: {shown(old)} -> {shown(new)}"
+        for key, (old, new) in differing_values(
+            [saved.experiment.get("config", config), config]
+        ).items()
     }
     optimizer = trainer.updater.get_optimizer("main")
     ours = {key: array.shape for key, array in arrays_of(optimizer.target).items()}
@@ -100,7 +101,7 @@ def restore(trainer: Any, saved: Saved, config: dict[str, Any]) -> None:
     if ours != theirs:
         shapes = [
             f"{key} {old or 'absent'} -> {new or 'absent'}"
-            for key, old, new in differences(theirs, ours)
+            for key, (old, new) in differing_values([theirs, ours]).items()
         ]
         edits = [text for key, text in changes.items() if key.startswith(("model.", "train_chain"))]
         _refuse(saved, [*edits, f"the model's shape: {listing(shapes, 3)}"])
@@ -148,7 +149,3 @@ def _refuse(saved: Saved, problems: list[str]) -> None:
             + f"\nTo start a new run from what still fits, use `weights: {saved.path}` and a new "
             "`out` instead of --resume."
         )
-
-
-def _show(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import chainer
 import numpy as np
@@ -37,6 +38,8 @@ HELPERS = [
     *(f"chainer.optimizers.{n}" for n in ("sgd", "momentum_sgd", "nesterov_ag", "adam", "rmsprop")),
     *(f"chainer.optimizer_hooks.{n}" for n in ("weight_decay", "lasso", "gradient_noise")),
 ]
+# What the functions that build a kernel's source fill in.
+LOCALS = {"denom": "sqrt(ms) + eps", "dtype": np.dtype("f"), "self": SimpleNamespace(size=2)}
 # Type letters that do not stand for float32, by kernel.
 TYPES = {
     "_memcpy": {"T": np.uint64, "X": np.int8, "Y": np.int32},
@@ -86,7 +89,7 @@ def source_of(kernel):
         for p in params
     ]
     indexer = _kernel._ArgInfo(2, _carray.Indexer, None, 1, True, True)
-    type_map = _kernel._TypeMap(tuple(types.items()))
+    type_map = _kernel._TypeMap((*types.items(), ("IndexT", np.int32)))
     headers = (
         "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n#include <cupy/atomics.cuh>\n"
     )
@@ -118,7 +121,7 @@ def kernels_in(module):
         if maker and maker[1] in makers:
             call.func = ast.Name("make", ast.Load())
             try:
-                scope = vars(module) | {"make": getattr(cuda.cupy, makers[maker[1]])}
+                scope = vars(module) | LOCALS | {"make": getattr(cuda.cupy, makers[maker[1]])}
                 found.append(eval(ast.unparse(call), scope))
             except NameError:
                 generated.append(f"{module.__name__}:{call.lineno}")

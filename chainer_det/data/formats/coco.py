@@ -68,21 +68,28 @@ class COCO(AnnotatedImages):
         path = Path(annotations).expanduser().absolute()
         folder = ImageFolder(require_folder(images or path.parent))
         super().__init__(
-            _to_annotations(_parse(path, encoding), path, folder, box_format), **options
+            _to_annotations(
+                parse_json(path, encoding, _File, "COCO detection annotations"),
+                path,
+                folder,
+                box_format,
+            ),
+            **options,
         )
 
 
-def _parse(path: Path, encoding: str | None) -> _File:
+def parse_json(path: Path, encoding: str | None, kind: Any, wording: str) -> Any:
+    """The file as a `kind`, which messages call `wording`."""
     content = read_bytes(path, MAX_MEGABYTES)
     if encoding or marked_encoding(content) or b"\0" in content[:4]:
         content = decode(content, path, encoding).encode()
     try:
-        return msgspec.json.decode(content, type=_File, strict=False)
+        return msgspec.json.decode(content, type=kind, strict=False)
     except msgspec.ValidationError as error:
         cause = str(error).replace("`$.", "`")
-        raise UserError(f"{path}: not COCO detection annotations: {cause}") from error
+        raise UserError(f"{path}: not {wording}: {cause}") from error
     except RecursionError:
-        raise UserError(f"{path}: nested far deeper than COCO annotations are") from None
+        raise UserError(f"{path}: nested far deeper than {wording} would be") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         decode(content, path)  # Raises if the encoding is to blame.
         byte = re.search(r" \(byte (\d+)\)", str(error))

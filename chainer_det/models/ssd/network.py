@@ -11,7 +11,7 @@ import numpy as np
 from chainer.backends.cuda import to_cpu
 from chainercv.links.model import ssd
 
-from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive
+from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.data.dataset import clip_boxes
 from chainer_det.models import boxes
 from chainer_det.models.inputs import IMAGENET_MEAN, feature_maps, resized, stack_images, trace
@@ -24,12 +24,13 @@ from chainer_det.models.weights.npz import Arrays
 Array = np.ndarray
 
 
-class _Predicting(ssd.SSD):
+class SSDPrediction(ssd.SSD):
     """ChainerCV's prediction, without its overflow at large logits."""
 
     mean: Array
     max_candidates: int | None = None  # For each class, before suppression.
     max_detections: int | None = None
+    vote_thresh: float | None = None
     clips_boxes = False
     # The anchors stay on the host, where boxes are decoded.
     to_cpu, to_gpu = chainer.Chain.to_cpu, chainer.Chain.to_gpu
@@ -51,6 +52,7 @@ class _Predicting(ssd.SSD):
                 self.nms_thresh,
                 self.max_candidates,
                 self.max_detections,
+                self.vote_thresh,
             )
             bbox = bbox * np.tile(np.divide(img.shape[1:], square), 2).astype(np.float32)
             if self.clips_boxes:
@@ -61,7 +63,7 @@ class _Predicting(ssd.SSD):
         return results
 
 
-class _OnVGG16(_Predicting):
+class _OnVGG16(SSDPrediction):
     def __init__(self, n_fg_class: Count, pretrained: NameOrPath | None = None) -> None:
         super().__init__(n_fg_class=n_fg_class)
         self.mean = self.mean.astype(np.float32)  # Integers would make the input float64.
@@ -95,12 +97,13 @@ class SSD512(_OnVGG16, ssd.SSD512):
     """ChainerCV's SSD512. `pretrained`: imagenet, voc0712, timm's VGG16 or a file."""
 
 
-class SSD(_Predicting):
+class SSD(SSDPrediction):
     """SSD on a backbone's maps from `min_stride` on, and on added ones down to a 2x2 grid.
 
     `sizes` are the anchors' sides as shares of `insize`: one for each map, and one beyond.
     Without them, `anchor_size` is the side in pixels on the finest map, doubled on each next one.
-    `pyramid_channels` adds a feature pyramid of that width.
+    `pyramid_channels` adds a feature pyramid of that width. With `vote_thresh`, the candidates that
+    overlap a detection by that IoU refine its box.
     """
 
     max_candidates = 1000
@@ -119,7 +122,10 @@ class SSD(_Predicting):
         aspect_ratios: Sequence[Positive] = (2,),
         anchor_size: Positive | None = None,
         pyramid_channels: Count | None = None,
+        nms_thresh: Share = 0.45,
+        vote_thresh: Share | None = None,
     ) -> None:
+        self._nms_thresh, self.vote_thresh = nms_thresh, vote_thresh
         extractor = _Extractor(backbone, insize, min_stride, extra_channels, pyramid_channels)
         n_maps = len(extractor.grids)
         if sizes is None and anchor_size:
@@ -139,6 +145,10 @@ class SSD(_Predicting):
         trace(self, 1, 3, insize, insize)
         if pretrained:
             self.load_pretrained(pretrained)
+
+    def use_preset(self, preset: str) -> None:
+        super().use_preset(preset)
+        self.nms_thresh = self._nms_thresh
 
     def check_pretrained(self, source: str | Path) -> None:
         sources.require_backbone_source(self.extractor.base, source)

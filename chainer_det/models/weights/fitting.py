@@ -96,6 +96,15 @@ def load_whole(model: chainer.Link, arrays: Mapping[str, np.ndarray]) -> None:
         raise UserError(f"it does not fit the model.\n  {fit.describe()}")
 
 
+def shape_lazy_arrays(model: chainer.Link, arrays: Mapping[str, np.ndarray]) -> None:
+    """Parameters and statistics that have no shape yet take the file's."""
+    serializer = chainer.serializers.DictionarySerializer()
+    model.serialize(serializer)
+    lazy = serializer.target.keys() - arrays_of(model).keys()
+    theirs = _in_our_terms(arrays, serializer.target)
+    assign(model, {name: theirs[name] for name in lazy & theirs.keys()})
+
+
 def assign(model: chainer.Link, arrays: Mapping[str, np.ndarray]) -> None:
     """Overwrite the named arrays, whose shapes the caller has checked."""
     chainer.serializers.NpzDeserializer(arrays, strict=False).load(model)

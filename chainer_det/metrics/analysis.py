@@ -1,0 +1,111 @@
+"""Where a detector is right and wrong, at an IoU of 0.5."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from chainercv.utils import bbox_iou
+
+from chainer_det.metrics.inputs import Detections, Truth
+
+Array = np.ndarray
+
+MATCH_IOU = 0.5
+FALSE_ALARM, IGNORED = -1, -2  # Ignored: on a difficult box or in a crowd.
+
+
+class Curve(NamedTuple):
+    """With the threshold at each distinct score, from the highest."""
+
+    threshold: Array
+    precision: Array
+    recall: Array
+
+    @property
+    def f1(self) -> Array:
+        return 2 * self.precision * self.recall / np.maximum(self.precision + self.recall, 1e-12)
+
+
+class Mistakes(NamedTuple):
+    """Of one image, as positions among its true boxes and its detections."""
+
+    missed: Array
+    false_alarms: Array
+    hits: Array
+
+
+class Analysis:
+    def __init__(
+        self, truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int
+    ) -> None:
+        self._truths, self._detections, self._n_classes = truths, detections, n_classes
+        self._matches = [_match(truth, found) for truth, found in zip(truths, detections)]
+        self._label, self._score = (np.concatenate([d[i] for d in detections]) for i in (1, 2))
+        self._outcome = np.concatenate(self._matches)
+        self.n_boxes = np.bincount(
+            np.concatenate([truth.label[_counts(truth)] for truth in truths]), minlength=n_classes
+        )
+
+    def curve(self, label: int | None = None) -> Curve:
+        """Of one class, or of all together."""
+        chosen = (self._outcome != IGNORED) & (label is None or self._label == label)
+        order = np.argsort(-self._score[chosen], kind="stable")
+        score, n_hits = self._score[chosen][order], np.cumsum(self._outcome[chosen][order] >= 0)
+        ends = np.flatnonzero(np.diff(score, append=-np.inf))
+        n_boxes = self.n_boxes.sum() if label is None else self.n_boxes[label]
+        return Curve(score[ends], n_hits[ends] / (ends + 1), n_hits[ends] / max(n_boxes, 1))
+
+    def best_f1(self) -> dict[str, float] | None:
+        curve = self.curve()
+        if not len(curve.threshold):
+            return None
+        best = curve.f1.argmax()
+        return {"f1": float(curve.f1[best])} | {
+            k: float(v[best]) for k, v in curve._asdict().items()
+        }
+
+    def mistakes(self, image: int, threshold: float) -> Mistakes:
+        matches, sure = self._matches[image], self._detections[image][2] >= threshold
+        missed = np.setdiff1d(np.flatnonzero(_counts(self._truths[image])), matches[sure])
+        return Mistakes(
+            missed,
+            np.flatnonzero(sure & (matches == FALSE_ALARM)),
+            np.flatnonzero(sure & (matches >= 0)),
+        )
+
+    def confusion(self, threshold: float) -> Array:
+        """Rows are true classes and columns detected ones. The last of each is the background."""
+        counts, background = np.zeros((self._n_classes + 1,) * 2, int), self._n_classes
+        for image, (truth, (bbox, label, score)) in enumerate(zip(self._truths, self._detections)):
+            missed, false_alarms, hits = self.mistakes(image, threshold)
+            np.add.at(counts, (label[hits], label[hits]), 1)
+            for found in false_alarms[np.argsort(-score[false_alarms])]:
+                ious = bbox_iou(bbox[[found]], truth.bbox[missed])[0]
+                if len(missed) and ious.max() >= MATCH_IOU:
+                    counts[truth.label[missed[ious.argmax()]], label[found]] += 1
+                    missed = np.delete(missed, ious.argmax())
+                else:
+                    counts[background, label[found]] += 1
+            np.add.at(counts, (truth.label[missed], background), 1)
+        return counts
+
+
+def _counts(truth: Truth) -> Array:
+    return ~(truth.difficult | truth.crowd)
+
+
+def _match(truth: Truth, detections: Detections) -> Array:
+    """Each detection's true box. The surest detection chooses first."""
+    bbox, label, score = detections
+    matches, free = np.full(len(bbox), FALSE_ALARM), _counts(truth)
+    ious = bbox_iou(bbox, truth.bbox) * (label[:, None] == truth.label)
+    centres = (bbox[:, None, :2] + bbox[:, None, 2:]) / 2
+    within = ((centres >= truth.bbox[:, :2]) & (centres <= truth.bbox[:, 2:])).all(axis=2)
+    in_crowd = within & truth.crowd & (label[:, None] == truth.label)
+    matches[(in_crowd | ((ious >= MATCH_IOU) & truth.difficult)).any(axis=1)] = IGNORED
+    near = np.flatnonzero((ious >= MATCH_IOU).any(axis=1))
+    for found in near[np.argsort(-score[near], kind="stable")]:
+        best = (ious[found] * free).argmax()
+        if free[best] and ious[found, best] >= MATCH_IOU:
+            matches[found], free[best] = best, False
+    return matches
