@@ -8,7 +8,7 @@ extends: ssd_resnet18
 
 model:
   type: FasterRCNN
-  backbone: {type: ResNet18, frozen_bn: true}
+  backbone: {type: ResNet18, frozen_bn: true, frozen_stages: 2, rescale_filters: true}
   pretrained: imagenet
   min_size: auto
   max_size: auto
@@ -19,7 +19,4 @@ model:
   n_proposals: 300
 train_chain: {type: FPNTrainChain, n_rois: 128}
 
-data:
-  batch_size: 4
-
-optimizer: {lr: 5e-4}
+optimizer: {lr: 3e-4}

@@ -8,7 +8,7 @@ stop: auto
 
 model:
   type: SSD
-  backbone: {type: ResNet18, frozen_bn: true}
+  backbone: {type: ResNet18, frozen_bn: true, frozen_stages: 2, rescale_filters: true}
   pretrained: imagenet
   insize: auto
   min_stride: auto
@@ -18,10 +18,10 @@ model:
   extra_channels: 128
   nms_thresh: 0.55
   vote_thresh: 0.6
-train_chain: {type: SSDTrainChain, matching: adaptive, box_loss: giou, alpha: 2, random_interpolation: false}
+train_chain: {type: SSDTrainChain, matching: adaptive, box_loss: giou, alpha: 4, random_interpolation: false}
 
 data:
-  batch_size: 8
+  batch_size: 4
   workers: 1
   augment:
     - {type: RandomDistort, brightness_delta: 16, contrast_low: 0.8, contrast_high: 1.2,
@@ -29,7 +29,7 @@ data:
     - {type: ScaleJitter, min_scale: 0.75, max_scale: 1.33, until: [0.9, run]}
     - {type: RandomFlip}
 
-optimizer: {type: Adam, lr: 7e-4}
+optimizer: {type: Adam, lr: 5e-4}
 hooks:
   - {type: GradientClipping, threshold: 35}
 updater: {type: StandardUpdater, moving_average: 0.998}
@@ -43,4 +43,4 @@ extensions:
   progress: {type: ProgressBar}
   plot: {type: PlotReport, y_keys: [main/loss], filename: loss.png}
   pictures: {type: DetectionPictures}
-  snapshot: {type: snapshot, trigger: [100, iteration], keep: 3}
+  snapshot: {type: snapshot, trigger: [200, iteration], keep: 3}

@@ -56,6 +56,22 @@ extensions:
   snapshot: {type: snapshot, trigger: [1, iteration]}
 """
 
+CLASSIFIER = """\
+stop: [8, iteration]
+device: cpu
+model: {type: mine.py:MLP}
+train_chain: {type: chainer.links.Classifier, predictor: $model}
+data:
+  train: {type: mine.py:Points}
+  valid: {type: mine.py:Points, n: 11, seed: 1}
+  batch_size: 4
+  workers: 0
+optimizer: {type: MomentumSGD, lr: 0.1}
+extensions:
+  log: {type: LogReport, trigger: [1, iteration]}
+  snapshot: {type: snapshot, trigger: [1, iteration]}
+"""
+
 
 class Printed(NamedTuple):
     out: str
@@ -82,6 +98,11 @@ def blank_image(path, width=100, height=80):
 
 def experiment(family="ssd", path="exp.yaml"):
     return write(path, EXPERIMENT.replace("MODEL", MODELS[family]))
+
+
+def classifier(path="exp.yaml"):
+    shutil.copy(ROOT / "tests" / "user_code.py", "mine.py")
+    return write(path, CLASSIFIER)
 
 
 def build(*overrides, resume=None, config="exp.yaml"):
@@ -129,7 +150,9 @@ def assert_same_run(first, second):
 
 def command(*args, ranks=1):
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks > 1 else []
-    return [*launcher, sys.executable, str(ROOT / "tools" / f"{args[0]}.py"), *map(str, args[1:])]
+    tool = ROOT / "tools" / f"{args[0]}.py"
+    program = [str(tool)] if tool.exists() else ["-m", "chainer_det", args[0]]
+    return [*launcher, sys.executable, *program, *map(str, args[1:])]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from chainer_det.drawing.curves import Curve
 
 MAX_PICTURE_SIDE = 640
 _STYLE = """
-body{font:15px/1.45 system-ui,sans-serif;max-width:1150px;margin:2em auto;padding:0 1em;color:#1c2430}
+body{font:15px/1.45 system-ui,sans-serif;max-width:1150px;margin:2em auto;padding:0 1em}
 h1{font-size:1.5em;overflow-wrap:anywhere}h2{font-size:1.15em;margin-top:2em}
 table{border-collapse:collapse;display:block;overflow-x:auto}
 td,th{padding:.3em .8em;text-align:right;border-bottom:1px solid #dde1e7}
@@ -95,7 +95,8 @@ def picture(pixels: np.ndarray, marks: Iterable[tuple[np.ndarray, str, str]], ca
     for (top, left, bottom, right), colour, text in marks:
         shapes.append(
             f'<rect x="{left:.1f}" y="{top:.1f}" width="{right - left:.1f}" '
-            f'height="{bottom - top:.1f}" stroke="{colour}" stroke-width="{(1.6 if text else 0.8) * unit:.2f}"/>'
+            f'height="{bottom - top:.1f}" stroke="{colour}" '
+            f'stroke-width="{(1.6 if text else 0.8) * unit:.2f}"/>'
             f'<text x="{left + 2 * unit:.1f}" y="{top + 9 * unit:.1f}" fill="{colour}" '
             f'font-size="{9 * unit:.1f}" stroke-width="{1.6 * unit:.2f}">{escape(text)}</text>'
         )

@@ -64,7 +64,7 @@ class _Row(msgspec.Struct, gc=False):
 
 
 def read_results(path: Path, dataset: DetectionDataset, reduced: bool = False) -> list[Detections]:
-    """Each image's detections. Names count before ids. With `reduced`, other classes are dropped."""
+    """Each image's detections. Names count before ids. `reduced` allows for unknown classes."""
     rows = parse_json(path, None, list[_Row], "a COCO results list")
     records = [dataset.record(i) for i in range(len(dataset))]
     by_id = _unique([str(record.id) for record in records])
@@ -96,9 +96,8 @@ def read_results(path: Path, dataset: DetectionDataset, reduced: bool = False) -
         )
         if label is None and not reduced:
             known = listing((f"{id} ({name})" for name, id in ids.items()), 20)
-            raise UserError(
-                f"{where}: the data has no class {row.category_name or row.category_id!r}, only {known}"
-            )
+            name = row.category_name or row.category_id
+            raise UserError(f"{where}: the data has no class {name!r}, only {known}")
         if min(width, height) < 0 or not math.isfinite(sum(row.bbox) + row.score):
             raise UserError(
                 f"{where}: expected a finite score, and x, y, width, height: {row.bbox}"

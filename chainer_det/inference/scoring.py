@@ -48,7 +48,7 @@ class Evaluation:
 def evaluate(
     run: Path, overrides: Iterable[str], weights: str, split: str
 ) -> Evaluation | dict[str, float] | None:
-    """For a model that is no detector, its train chain's values. None on all ranks but the first."""
+    """A model that is no detector gets its train chain's values. None on other ranks than 0."""
     tree = saved_tree(run, overrides)
     config = _with_only(split, tree, run)
     context = build_world(config)

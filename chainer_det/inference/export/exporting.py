@@ -53,7 +53,7 @@ def export(run: Path, weights: str, out: Path, threshold: float | None, image: P
     with atomic_write(out) as file:
         file.write(model.SerializeToString())
     return (
-        f"Wrote {out} ({out.stat().st_size / 2**20:.1f} MB), which keeps scores from {threshold:g}. "
+        f"Wrote {out} ({out.stat().st_size / 2**20:.1f} MB), with scores from {threshold:g}. "
         f"On {len(images)} images, ONNX Runtime finds {agreement:.0%} of our best detections."
     )
 

@@ -10,8 +10,6 @@ import numpy as np
 from chainer_det.errors import UserError
 from chainer_det.inference.export.graph import Graph, Value
 
-Converter = Callable[..., Value]
-
 
 def trace(
     graph: Graph, network: Callable[..., Sequence[Any]], x: Value, shape: tuple[int, ...]
@@ -73,7 +71,7 @@ def _slice(g: Graph, f: Any, x: Value) -> Value:
     return g.Slice(x, starts, stops, list(range(len(bounds))), steps)
 
 
-_CONVERTERS: dict[str, Converter] = {
+_CONVERTERS: dict[str, Any] = {
     "Convolution2DFunction": _convolution,
     "LinearFunction": lambda g, f, *inputs: g.Gemm(*inputs, transB=1),
     "FixedBatchNormalization": lambda g, f, *inputs: g.BatchNormalization(*inputs, epsilon=f.eps),

@@ -1,13 +1,17 @@
 """ResNets as timm and torchvision define them, with the stride in the 3x3 convolution."""
 
 import re
+from typing import Annotated
 
 import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
 
+from chainer_det.config.kinds import Range
 from chainer_det.models.batch_norm import fix_statistics_of_frozen, set_trainable
+
+Stages = Annotated[int, Range("between 0 and 5", 0, 5)]
 
 _IMAGENET_STD = np.array([58.395, 57.12, 57.375], np.float32)[None, :, None, None]
 _NORM_NAMES = {
@@ -57,9 +61,15 @@ class _ResNet(chainer.Chain):
     bottleneck = False
     imagenet_weights: str
 
-    def __init__(self, frozen_bn: bool = False) -> None:
-        """`frozen_bn` keeps batch norm as pretrained, which suits small batches."""
+    def __init__(
+        self, frozen_bn: bool = False, frozen_stages: Stages = 0, rescale_filters: bool = False
+    ) -> None:
+        """`frozen_bn` keeps batch norm as pretrained, which suits small batches.
+
+        The stem is the first of the `frozen_stages`. `rescale_filters` is for `after_import`.
+        """
         super().__init__()
+        self._rescale_filters = rescale_filters
         n_in = 64
         with self.init_scope():
             self.conv1 = _ConvNorm(3, n_in, 7, 2)
@@ -70,10 +80,28 @@ class _ResNet(chainer.Chain):
                     layer.append(_Block(n_in, 32 << number, stride, self.bottleneck))
                     n_in = layer[-1].n_out
                 setattr(self, f"layer{number}", layer)
-        if frozen_bn:
-            for path, param in self.namedparams():
-                set_trainable(param, "/bn/" not in path)
-            fix_statistics_of_frozen(self, for_good=True)
+        frozen = ("conv1", "layer1", "layer2", "layer3", "layer4")[:frozen_stages]
+        for path, param in self.namedparams():
+            set_trainable(
+                param, not (path.split("/")[1] in frozen or (frozen_bn and "/bn/" in path))
+            )
+        fix_statistics_of_frozen(self, for_good=True)
+
+    def after_import(self) -> None:
+        """Give the filters the size that a new layer's have, without changing any output.
+
+        timm's are up to ten times larger, so at a rate that suits the head they barely learn.
+        """
+        for unit in self.links() if self._rescale_filters else ():
+            if isinstance(unit, _ConvNorm):
+                W, norm = unit.conv.W.array, unit.bn
+                factor = float(np.sqrt(2 / W[0].size) / W.std())
+                W *= factor
+                norm.avg_mean *= factor
+                before = norm.avg_var + norm.eps
+                norm.avg_var[...] = np.maximum(before * factor**2 - norm.eps, 0)
+                # Where eps outweighs the new variance, gamma makes up for it.
+                norm.gamma.array *= np.sqrt((norm.avg_var + norm.eps) / before) / factor
 
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
         # Scaling the filters is cheaper than scaling the images.

@@ -51,7 +51,7 @@ class SSDTrainChain(chainer.Chain):
     @contextlib.contextmanager
     def whole_batch(self, batch: Batch, n_parts: int) -> Iterator[None]:
         """Within the block, parts of `batch` are normalised as the whole would be."""
-        n_positive = sum(np.count_nonzero(example[2]) for example in batch)
+        n_positive = sum(int(np.count_nonzero(example[2])) for example in batch)
         self._normaliser = self._mean_over_ranks(n_positive) / n_parts
         try:
             yield
@@ -87,7 +87,7 @@ class SSDTrainChain(chainer.Chain):
 
     def _mean_over_ranks(self, n_positive: int) -> float:
         """The mean, since gradients are averaged over ranks."""
-        return max(self.comm.allreduce_obj(int(n_positive)), 1) / self.comm.size
+        return max(self.comm.allreduce_obj(n_positive), 1) / self.comm.size
 
 
 def _overlaps(predicted: Any, wanted: Any) -> tuple[Any, Any]:

@@ -47,6 +47,7 @@ def load_resnet(backbone: Any, source: str | Path) -> None:
     if unfit:
         raise UserError(f"{source} is not a {type(backbone).__name__}: see {listing(unfit)}")
     assign(backbone, {path: theirs[name] for path, name in names.items()})
+    backbone.after_import()
 
 
 def read_vgg16(source: str | Path, mean: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:

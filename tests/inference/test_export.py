@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from chainer_det import load_detector
+from chainer_det.data import Shapes
+from chainer_det.inference.export.detectors import build_onnx
+from chainer_det.kernels.plug import use_kernels
+from chainer_det.models.faster_rcnn.pyramid import FasterRCNNFPNResNet50
+from chainer_det.models.faster_rcnn.vgg import FasterRCNNVGG16
+from chainer_det.models.ssd.network import SSD300
+from tests.support import classifier, experiment, train
+
+IMAGE = np.ascontiguousarray(Shapes("export test", 1, 160)[0][0][:, :117])
+
+
+def assert_same_detections(session, model, share=1.0):
+    (ours,) = zip(*model.predict([IMAGE]))
+    theirs = session.run(["boxes", "labels", "scores"], {"image": IMAGE})
+    assert len(ours[0]) > 3 and len(theirs[0]) == pytest.approx(len(ours[0]), 1.001 - share)
+    assert [array.dtype for array in theirs] == [np.float32, np.int32, np.float32]
+    rows, other_rows = (np.column_stack([b / 100, c, s * 10]) for b, c, s in (ours, theirs))
+    found = [np.abs(other_rows - row).max(axis=1).min() < 0.01 for row in rows]
+    assert np.mean(found) >= share
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("ssd", []),
+        ("ssd", ["model={pyramid_channels: 8, vote_thresh: 0.6, insize: 72, backbone: {type: ResNet18}}"]),
+        ("faster_rcnn", []),
+    ],
+)  # fmt: skip
+def test_the_file_predicts_what_the_run_does(cli, family, settings):
+    experiment(family)
+    train("run", "stop=[2,iteration]", "optimizer.lr=1e-3", "extensions=null", *settings)
+    cli("export", "run", "--out", "model.onnx")
+    onnx.checker.check_model("model.onnx", full_check=True)
+    session, detector = onnxruntime.InferenceSession("model.onnx"), load_detector("run")
+    notes = session.get_modelmeta().custom_metadata_map
+    assert json.loads(notes["label_names"]) == list(Shapes.label_names)
+    detector.use_preset("evaluate")
+    assert_same_detections(session, detector, 0.97)
+    cli("export", "run", "--out", "strict.onnx", "--threshold", 1)
+    bbox, _, _ = onnxruntime.InferenceSession("strict.onnx").run(None, {"image": IMAGE})
+    assert bbox.shape == (0, 4)
+
+
+@pytest.mark.parametrize("kind", [SSD300, FasterRCNNVGG16, FasterRCNNFPNResNet50])
+def test_chainercvs_models(kind):
+    np.random.seed(0)
+    with use_kernels("fast"):
+        model = kind(2) if kind is SSD300 else kind(2, min_size=96, max_size=160)
+        for name, param in model.namedparams():
+            # Fifty layers without statistics would overflow.
+            param.array *= 0.3 if name.endswith("conv3/bn/gamma") else 1
+            param.array *= 0.02 if name.endswith("base/conv1/conv/W") else 1
+        model.use_preset("evaluate")
+        model.score_thresh = 0.5 if kind is SSD300 else model.score_thresh
+        session = onnxruntime.InferenceSession(build_onnx(model).SerializeToString())
+        assert_same_detections(session, model, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "message", "status"),
+    [("OddBackbone", "Chainer's Sin, which cannot", 2), ("BareBackbone", "bare arrays", 1)],
+)
+def test_what_cannot_be_exported_is_named_and_no_file_is_left(cli, backbone, message, status):
+    classifier("unused.yaml")
+    train("run", "stop=[1,iteration]", f"model.backbone={{type: mine.py:{backbone}, width: 4}}")
+    assert message in cli("export", "run", "--out", "model.onnx", status=status).err
+    assert not Path("model.onnx").exists()
