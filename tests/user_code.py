@@ -131,4 +131,4 @@ class OddBackbone(Tiny):
 
 class BareBackbone(Tiny):
     def forward(self, x):
-        return super().forward(x * float(1 + abs(x.array).mean()))
+        return super().forward(x * float(1 + abs(chainer.as_array(x)).mean()))

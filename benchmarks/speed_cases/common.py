@@ -17,6 +17,8 @@ Result = dict[str, Any]
 
 N_CLASSES = 20
 LR = 1e-5  # Small enough that random weights stay finite.
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")  # Or "cuda".
+ON_GPU = DEVICE != "cpu"
 N_THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
 
 

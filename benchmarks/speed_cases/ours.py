@@ -1,6 +1,7 @@
 """chainer_det, through its own builder, loader and updater."""
 
 import itertools
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -40,12 +41,24 @@ class InMemory(DetectionDataset):
 
 
 def trainer_of(name: str, dataset: DetectionDataset, *overrides: str) -> Any:
-    settings = ["data.train={type: Shapes}", "data.valid=null", "data.workers=0", "device=cpu"]
-    settings += ["model.pretrained=null", "extensions=null", f"optimizer.lr={common.LR}"]
+    settings = ["data.train={type: Shapes}", "data.valid=null", "data.workers=0"]
+    settings += [
+        f"device={0 if common.ON_GPU else 'cpu'}",
+        "model.pretrained=null",
+        "extensions=null",
+        f"optimizer.lr={common.LR}",
+    ]
     config = load_config(name, [*settings, *overrides])
     context = build.build_world(config) | {"run": RunFolder(Path())}
     splits = Splits({"train": dataset}, {}, dataset.label_names)
     return build.assemble(config, splits, context)
+
+
+def keep_finite(chain: Any) -> None:
+    """A random ResNet-50 with frozen statistics would overflow."""
+    for path, param in chain.namedparams():
+        param.array *= 0.1 if path.endswith("conv3/bn/gamma") else 1
+        param.array *= 0.02 if path.endswith("base/conv1/conv/W") else 1
 
 
 def step(name: str, dataset: InMemory, repeats: int, *overrides: str) -> Result | None:
@@ -53,9 +66,19 @@ def step(name: str, dataset: InMemory, repeats: int, *overrides: str) -> Result 
     trainer = trainer_of(
         name, dataset, f"data.batch_size={len(dataset)}", "data.augment=[]", *overrides
     )
-    with trainer.reporter.scope({}):
-        result = common.median_seconds(trainer.updater.update, repeats)
     chain = trainer.updater.get_optimizer("main").target
+    keep_finite(chain)
+
+    def update() -> None:
+        trainer.updater.update()
+        if common.ON_GPU:
+            chain.device.device.synchronize()
+
+    with trainer.reporter.scope({}):
+        result = common.median_seconds(update, repeats, 2 if repeats > 1 else 0)
+    trainer.updater.finalize()
+    if common.ON_GPU:
+        result["gpu_mb"] = chain.xp.get_default_memory_pool().total_bytes() / 2**20
     result["parameters"] = sum(p.size for p in chain.params() if p.requires_grad)
     return result if trainer.updater.comm.rank == 0 else None
 
@@ -117,15 +140,33 @@ def whole_run() -> Result:
 
 PLAIN = "train_chain={type: SSDTrainChain, random_interpolation: false}"
 
+RESNET18 = "model={insize: 320, min_stride: 8, anchor_size: 24, aspect_ratios: [2]}"
+# A GPU does not wait for the loader as long as workers keep ahead of it.
+WORKERS = f"data.workers={min(os.cpu_count() or 1, 8) if common.ON_GPU else 0}"
+
+
+def ssd300_step(batch_size: str = "4", repeats: str = "5") -> Result | None:
+    return step("voc/ssd300", InMemory(int(batch_size), 300, 300), int(repeats), PLAIN, WORKERS)
+
+
+def fpn_step(batch_size: str, repeats: str, side: str) -> Result | None:
+    dataset = InMemory(int(batch_size), int(side), int(side) * 4 // 3)
+    settings = (f"model.min_size={side}", WORKERS)
+    return step("coco/faster_rcnn_fpn_resnet50", dataset, int(repeats), *settings)
+
+
 if __name__ == "__main__":
     with use_kernels("fast", common.N_THREADS):
         common.serve(
             {
-                "ssd300_step": lambda: step("voc/ssd300", InMemory(4, 300, 300), 5, PLAIN),
+                "ssd300_step": ssd300_step,
+                "fpn_step": fpn_step,
                 "faster_rcnn_step": lambda: step(
                     "voc/faster_rcnn_vgg16_voc07", InMemory(1, 600, 800), 5
                 ),
-                "ssd_resnet18_step": lambda: step("ssd_resnet18", InMemory(8, 300, 300), 9, PLAIN),
+                "ssd_resnet18_step": lambda: step(
+                    "ssd_resnet18", InMemory(8, 320, 320), 9, RESNET18
+                ),
                 "ssd300_predict": ssd300_predict,
                 "loader": loader,
                 "coco_eval": coco_eval,

@@ -18,24 +18,29 @@ N_OUTPUTS = common.N_CLASSES + 1
 class ResNet18Maps(nn.Module):
     """The layers of chainer_det's `ssd_resnet18`."""
 
-    out_channels = [128, 256, 512, 256, 256, 256]
+    out_channels = [128] * 6
 
     def __init__(self) -> None:
         super().__init__()
         net = torchvision.models.resnet18(norm_layer=torchvision.ops.FrozenBatchNorm2d)
-        first = nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1, net.layer2)
-        extra = [
+        frozen = nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1)
+        self.frozen = frozen.requires_grad_(False)
+        self.stages = nn.ModuleList([net.layer2, net.layer3, net.layer4])
+        self.pyramid = torchvision.ops.FeaturePyramidNetwork([128, 256, 512], 128)
+        self.extra = nn.ModuleList(
             nn.Sequential(
-                nn.Conv2d(n, 128, 1), nn.ReLU(True), nn.Conv2d(128, 256, 3, 2, 1), nn.ReLU(True)
+                nn.Conv2d(128, 64, 1), nn.ReLU(True), nn.Conv2d(64, 128, 3, 2, 1), nn.ReLU(True)
             )
-            for n in (512, 256, 256)
-        ]
-        self.stages = nn.ModuleList([first, net.layer3, net.layer4, *extra])
+            for _ in range(3)
+        )
 
     def forward(self, x: Any) -> dict[str, Any]:
-        maps = {}
-        for number, stage in enumerate(self.stages):
-            x = maps[str(number)] = stage(x)
+        x, maps = self.frozen(x), {}
+        for stage in self.stages:
+            x = maps[str(len(maps))] = stage(x)
+        maps = {name: h.relu() for name, h in self.pyramid(maps).items()}
+        for layer in self.extra:
+            maps[str(len(maps))] = layer(maps[str(len(maps) - 1)])
         return maps
 
 
@@ -58,7 +63,7 @@ def inputs(n: int, height: int, width: int) -> tuple[list[Any], list[dict[str, A
 
 
 def step(model: Any, layout: str, batch: Any, repeats: int, adam: bool = False) -> Result:
-    model = model.to(memory_format=getattr(torch, layout)).train()
+    model = model.to(common.DEVICE, memory_format=getattr(torch, layout)).train()
     params = [p for p in model.parameters() if p.requires_grad]
     if adam:
         optimizer = torch.optim.Adam(params, common.LR, fused=True)
@@ -67,20 +72,36 @@ def step(model: Any, layout: str, batch: Any, repeats: int, adam: bool = False) 
 
     def update() -> None:
         optimizer.zero_grad()
-        loss: Any = sum(model(*batch).values())
+        imgs = [img.to(common.DEVICE) for img in batch[0]]
+        targets = [{k: v.to(common.DEVICE) for k, v in target.items()} for target in batch[1]]
+        loss: Any = sum(model(imgs, targets).values())
         assert loss.isfinite()
         loss.backward()
         if adam:
             nn.utils.clip_grad_norm_(params, 35)
         optimizer.step()
+        if common.ON_GPU:
+            torch.cuda.synchronize()
 
-    return common.median_seconds(update, repeats, 1) | {
-        "parameters": sum(p.numel() for p in params)
-    }
+    result = common.median_seconds(update, repeats, 3 if common.ON_GPU else 1)
+    if common.ON_GPU:
+        result["gpu_mb"] = torch.cuda.max_memory_reserved() / 2**20
+    return result | {"parameters": sum(p.numel() for p in params)}
 
 
-def ssd300_step(layout: str) -> Result:
-    return step(ssd300(), layout, inputs(4, 300, 300), 3)
+def ssd300_step(layout: str, batch_size: str = "4", repeats: str = "3") -> Result:
+    return step(ssd300(), layout, inputs(int(batch_size), 300, 300), int(repeats))
+
+
+def fpn_step(layout: str, batch_size: str, repeats: str, side: str) -> Result:
+    norm, height = torchvision.ops.FrozenBatchNorm2d, int(side)
+    trunk = detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet50", weights=None, norm_layer=norm, trainable_layers=3
+    )
+    for name, buffer in trunk.named_buffers():
+        buffer *= 0.1 if name.endswith("bn3.weight") else 1  # Keeps random weights finite.
+    model = detection.FasterRCNN(trunk, N_OUTPUTS, min_size=height)
+    return step(model, layout, inputs(int(batch_size), height, height * 4 // 3), int(repeats))
 
 
 def faster_rcnn_step(layout: str) -> Result:
@@ -105,9 +126,9 @@ def faster_rcnn_step(layout: str) -> Result:
 
 
 def ssd_resnet18_step(layout: str) -> Result:
-    anchors = DefaultBoxGenerator([[2]] * 6, scales=[0.1, 0.2, 0.37, 0.54, 0.71, 0.88, 1.05])
-    model = detection.ssd.SSD(ResNet18Maps(), anchors, (300, 300), N_OUTPUTS)
-    return step(model, layout, inputs(8, 300, 300), 7, adam=True)
+    anchors = DefaultBoxGenerator([[2]] * 6, scales=[0.075, 0.15, 0.3, 0.6, 1.05, 1.05, 1.05])
+    model = detection.ssd.SSD(ResNet18Maps(), anchors, (320, 320), N_OUTPUTS)
+    return step(model, layout, inputs(8, 320, 320), 7, adam=True)
 
 
 def ssd300_predict(layout: str) -> Result:
@@ -123,5 +144,5 @@ def ssd300_predict(layout: str) -> Result:
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(common.N_THREADS)
-    cases = (ssd300_step, faster_rcnn_step, ssd_resnet18_step, ssd300_predict)
+    cases = (ssd300_step, fpn_step, faster_rcnn_step, ssd_resnet18_step, ssd300_predict)
     common.serve({case.__name__: case for case in cases})

@@ -38,7 +38,8 @@ class Loader(chainer.dataset.Iterator):
         self.iteration = 0
         self.seconds_waited = 0.0
         self._ahead: list[Any] | None = None
-        self._share = slice(rank * self.batch_size, (rank + 1) * self.batch_size)
+        # Dealt out in turn, so that the ranks' parts of an accumulated batch belong together.
+        self._share = slice(rank, None, n_ranks)
 
     def __next__(self) -> list[Any]:
         batch, self._ahead = self._ahead or self._fetch(), None

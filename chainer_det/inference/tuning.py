@@ -1,5 +1,6 @@
 """An Optuna study over config keys. Rank 0 holds the study; every rank trains each trial."""
 
+import functools
 import json
 import logging
 import math
@@ -54,7 +55,11 @@ def tune(path: str, overrides: Sequence[str]) -> int:
             trial_config["out"] = str(folder / f"trial_{number}")
             trainer = build_trainer(trial_config, "latest")
             if comm.rank == 0:
-                trainer.extend(study.watch, "_tune", priority=chainer.training.PRIORITY_WRITER - 40)
+                trainer.extend(
+                    functools.partial(study.watch),
+                    "_tune",
+                    priority=chainer.training.PRIORITY_WRITER - 40,
+                )
             failure = _train(trainer)
             if trainer.stop_trigger.signal and not trainer.stop_trigger.is_finished(trainer):
                 return trainer.stop_trigger.signal

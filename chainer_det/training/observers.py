@@ -88,7 +88,7 @@ class DumpGraph(extensions.DumpGraph):
 
 
 def _with_grads(link: chainer.Link) -> list[tuple[str, chainer.Parameter]]:
-    return [(path, param) for path, param in link.namedparams() if param.grad is not None]
+    return [(path, p) for path, p in link.namedparams() if p.requires_grad and p.grad is not None]
 
 
 def _link_at(link: chainer.Link, path: str) -> chainer.Link:

@@ -66,6 +66,7 @@ def supervise(updater: Any, comm: Communicator, seed: int) -> None:
     optimizer = updater.get_optimizer("main")
 
     def update() -> None:
+        updater.get_iterator("main").look_ahead(list)  # Loading here reseeds the generators.
         step.begin()
         own_update()
 

@@ -1,6 +1,6 @@
 # ChainerCV's Faster R-CNN FPN recipe. Run from the folder that holds coco:
 #   mpiexec -n 8 chainer-det train coco/faster_rcnn_fpn_resnet50
-# For a batch of B, multiply lr by B/16, and the stop and the milestones by 16/B.
+# With another data.batch_size, add reference_batch_size=16 to rescale lr, stop and milestones.
 stop: [90000, iteration]
 
 model: {type: FasterRCNNFPNResNet50, pretrained: imagenet}

@@ -50,7 +50,10 @@ class Page(HTMLParser):
 def test_the_report_is_self_contained_and_keeps_names_as_text(cli):
     name, file = "<b>猫 $x^$", "<u>&amp;.png"
     blank_image(file)
-    write("boxes.csv", f"image,xmin,ymin,xmax,ymax,label\n{file},10,10,50,50,{name}\n")
+    write(
+        "boxes.csv",
+        f"image,xmin,ymin,xmax,ymax,label\n{file},10,10,50,50,{name}\n{file},1,1,3,3,{name}\n",
+    )
     data = [f"data.{split}={{type: CSV, annotations: boxes.csv}}" for split in ("train", "valid")]
     train("run", "stop=[2,iteration]", *data)
     assert "best F1" in cli("eval", "run").out

@@ -84,6 +84,6 @@ def test_auto_follows_the_boxes_and_stays_with_the_run(config, for_large, for_sm
     assert load_config("small/config.yaml")["model"].items() >= for_small.items()
     train("large", small, *SMALL, "stop=[2,iteration]", resume="latest")
     train("tuned", small, *SMALL, "weights=large")
-    assert logged("large", "iteration") == [2]
+    assert logged("large", "iteration") == [1, 2]
     for run in ("large", "tuned"):
         assert load_config(Path(run, "config.yaml"))["model"].items() >= for_large.items()

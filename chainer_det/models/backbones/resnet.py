@@ -64,10 +64,6 @@ class _ResNet(chainer.Chain):
     def __init__(
         self, frozen_bn: bool = False, frozen_stages: Stages = 0, rescale_filters: bool = False
     ) -> None:
-        """`frozen_bn` keeps batch norm as pretrained, which suits small batches.
-
-        The stem is the first of the `frozen_stages`. `rescale_filters` is for `after_import`.
-        """
         super().__init__()
         self._rescale_filters = rescale_filters
         n_in = 64
@@ -124,21 +120,26 @@ class _ResNet(chainer.Chain):
 
 
 class ResNet18(_ResNet):
-    """Returns maps at strides 4, 8, 16 and 32."""
+    """Returns maps at strides 4, 8, 16 and 32.
+
+    `frozen_bn` keeps batch norm as pretrained, which suits small batches. The stem is the first of
+    the `frozen_stages`. `rescale_filters` brings timm's large filters to the usual size on import,
+    with the same outputs, so that one learning rate suits backbone and head.
+    """
 
     depths = (2, 2, 2, 2)
     imagenet_weights = "timm/resnet18.a1_in1k"
 
 
 class ResNet34(_ResNet):
-    """Returns maps at strides 4, 8, 16 and 32."""
+    """As ResNet18."""
 
     depths = (3, 4, 6, 3)
     imagenet_weights = "timm/resnet34.a1_in1k"
 
 
 class ResNet50(_ResNet):
-    """Returns maps at strides 4, 8, 16 and 32."""
+    """As ResNet18."""
 
     depths = (3, 4, 6, 3)
     bottleneck = True
