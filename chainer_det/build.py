@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import chainer
-import numpy as np
 from chainercv.links.model import faster_rcnn, fpn, ssd
 
 from chainer_det.config.components import instantiate
@@ -18,7 +17,7 @@ from chainer_det.config.inheritance import bundled_configs
 from chainer_det.config.paths import expand
 from chainer_det.data.loader import Loader, require_divisible
 from chainer_det.data.pipeline import Pipeline, Until, encoder_of
-from chainer_det.data.splits import Splits, combine
+from chainer_det.data.splits import SPLITS, Splits, combine
 from chainer_det.errors import UserError
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.batch_norm import share_statistics
@@ -34,7 +33,7 @@ from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Communicator, all_gather, create_communicator, on_main
 from chainer_det.schema import Config, checked, is_saved_config
 from chainer_det.training import resume as resuming
-from chainer_det.training.evaluators import BATCH_SIZE
+from chainer_det.training.context import Context, class_context, data_context, device_context
 from chainer_det.training.extending import add_extensions
 from chainer_det.training.fitting_to_data import settle_auto
 from chainer_det.training.initial_weights import model_settings_of, start_from
@@ -48,9 +47,6 @@ from chainer_det.training.stopping import Stop
 from chainer_det.training.timeline import Timeline
 from chainer_det.training.updater import StandardUpdater, compute_loss
 
-Context = dict[str, Any]
-
-SPLITS = ("train", "valid", "test")
 _DEFAULT_CHAINS = (
     (ssd.SSD, SSDTrainChain),
     (faster_rcnn.FasterRCNN, FasterRCNNTrainChain),
@@ -153,7 +149,7 @@ def assemble(
     settle_auto(config, splits.datasets["train"], earlier)
     context = context | class_context(splits.label_names)
     context |= {key: config.get(key) for key in ("seed", "precision", "loss_scale")}
-    context |= _data_context(config, splits) | _device_context(context["device"])
+    context |= data_context(config, splits) | device_context(context["device"])
     model = context["model"] = build_model(config["model"], context)
     chain = context["train_chain"] = build_train_chain(config, context)
     context["predictor"] = getattr(chain, "predictor", model)
@@ -180,26 +176,6 @@ def assemble(
     if batch_ratio != 1:
         rescale_for_batch(trainer, batch_ratio)
     return trainer
-
-
-def class_context(label_names: Sequence[str]) -> Context:
-    return {"label_names": tuple(label_names), "n_fg_class": len(label_names)}
-
-
-def _data_context(config: Config, splits: Splits) -> Context:
-    context: Context = {name: splits.datasets.get(name) for name in SPLITS}
-    size = context["valid_batch_size"] = config["data"].get("valid_batch_size") or BATCH_SIZE
-    if context["valid"] is not None:
-        context["valid_iterator"] = chainer.iterators.SerialIterator(
-            context["valid"], size, False, False
-        )
-    return context
-
-
-def _device_context(device: Any) -> Context:
-    """As scripts written for older Chainers name a device."""
-    number = device.device.id if device.xp is not np else -1
-    return {"device_id": number, "devices": {"main": number}}
 
 
 def build_model(node: Any, context: Context) -> Any:

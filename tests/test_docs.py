@@ -43,7 +43,10 @@ def write_project():
         write("BCCD/JPEGImages/.keep", "")
         Image.fromarray(Shapes().pixels(i)).save(f"BCCD/JPEGImages/{name}.jpg")
         box = f"<xmin>{left}</xmin><ymin>{top}</ymin><xmax>{right}</xmax><ymax>{bottom}</ymax>"
-        write(f"BCCD/Annotations/{name}.xml", f"<annotation><object><name>cell</name><bndbox>{box}</bndbox></object></annotation>")
+        write(
+            f"BCCD/Annotations/{name}.xml",
+            f"<annotation><object><name>cell</name><bndbox>{box}</bndbox></object></annotation>",
+        )
     for split, numbers in (("train", "012"), ("val", "3")):
         write(f"BCCD/ImageSets/Main/{split}.txt", "\n".join(f"BloodImage_0000{n}" for n in numbers))
     shutil.copy(ROOT / "tests" / "user_code.py", ".")
@@ -65,7 +68,13 @@ def test_the_examples_of_a_page_run(page, cli):
             write("exp.yaml", text if whole else f"extends: quickstart\n{text}")
             settings = SMALL if "extends" in text else [] if whole else SMALL + SHAPES
             length = [] if "stop:" in text else ["stop=[2,iteration]"]
-            cli("train", "exp.yaml", *settings, *length, *(["stop.max_trigger=[1,epoch]"] * ("Early" in text)))
+            cli(
+                "train",
+                "exp.yaml",
+                *settings,
+                *length,
+                *(["stop.max_trigger=[1,epoch]"] * ("Early" in text)),
+            )
         elif language == "python" and text.startswith("# mine.py"):
             write("mine.py", text)
         elif language == "python":
@@ -102,7 +111,9 @@ def test_the_reference_is_the_registry(cli):
 
 
 def test_the_slurm_script_requeues_a_stopped_job_and_not_a_finished_one():
-    (script,) = [text for language, text in blocks(ROOT / "docs/distributed.md") if language == "bash"]
+    (script,) = [
+        text for language, text in blocks(ROOT / "docs/distributed.md") if language == "bash"
+    ]
     write("bin/srun", '#!/bin/sh\nexec "$@" $LENGTH').chmod(0o755)
     write("bin/scontrol", '#!/bin/sh\necho "$@" >> requeued').chmod(0o755)
     path = f"{Path('bin').absolute()}:{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -22,6 +22,7 @@ from chainer_det.config.components import (
 from chainer_det.config.kinds import InSlot, OnDisk, Range, Uncalled
 from chainer_det.config.scalars import TYPE_NAMES, Mismatch, convert, fits_as_it_is
 from chainer_det.config.tree import Items, Place, Section
+from chainer_det.config.yaml_text import read_scalar
 from chainer_det.errors import UserError, suggest
 
 _UNIONS = (Union, types.UnionType)
@@ -72,6 +73,8 @@ class _Checker:
             return self._fit(value, kind, place)
         except Mismatch:
             shown = "nothing" if value is None else f"{value!r:.80}"
+            if isinstance(value, str) and isinstance(read_scalar(value), int | float):
+                shown += ", which its quotes make text"
             self.problems.append(f"{place}: expected {describe(kind)}, got {shown}")
         except UserError as error:
             self.problems.append(f"{place}: {error}")

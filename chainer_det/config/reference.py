@@ -37,5 +37,8 @@ def as_markdown(slots: Mapping[str, Slot]) -> str:
             is_ours = entry.target.__module__.startswith("chainer_det")
             lines += ["", f"- `{signature(name, entry, slot)}`"]
             if is_ours and entry.target.__doc__:
-                lines += [f"  {line}".rstrip() for line in ["", *inspect.cleandoc(entry.target.__doc__).split("\n")]]
+                lines += [
+                    f"  {line}".rstrip()
+                    for line in ["", *inspect.cleandoc(entry.target.__doc__).split("\n")]
+                ]
     return "\n".join(lines)

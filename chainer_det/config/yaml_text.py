@@ -56,6 +56,9 @@ def parse(text: str, start: Origin) -> Any:
             problem += f" (begun on line {error.context_mark.line + 1})"
         if "'\\t'" in problem:
             problem = "a tab; YAML needs spaces"
+        elif ":\xa0" in text:
+            line = text.count("\n", 0, text.index(":\xa0")) + 1
+            problem += f"; line {line} has a no-break space after its colon"
         elif "alias" in problem:
             problem += "; put quotes around a value that starts with *"
         where = builder.origin(mark.line if mark else 0)

@@ -1,15 +1,18 @@
 """Class names: when two spellings are one class."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
 from chainer_det.data.findings import Findings
 
 MERGED = "class names merged, as they differ only in case or spaces"
+# Terminal colours, padding, and spaces without width.
+_INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\0\u200b\ufeff]")
 
 
 def tidy(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").split())
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", name)).split())
 
 
 def name_key(name: str) -> str:

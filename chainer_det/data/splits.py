@@ -20,6 +20,8 @@ from chainer_det.errors import UserError, suggest
 
 Rename = Mapping[str, str | None]
 
+SPLITS = ("train", "valid", "test")
+
 
 class Holdout:
     """Validation data set aside from the training data.

@@ -8,7 +8,7 @@ from typing import Any
 import chainer
 import numpy as np
 
-from chainer_det.build import build_model, class_context
+from chainer_det.build import build_model
 from chainer_det.config.checker import check
 from chainer_det.config.inheritance import load_tree
 from chainer_det.config.tree import Place, Section
@@ -20,6 +20,7 @@ from chainer_det.runtime.device import DeviceSetting, select_device
 from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.schema import Model
+from chainer_det.training.context import class_context
 from chainer_det.training.initial_weights import read_weights
 from chainer_det.training.run_folder import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, read_info
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from chainer_det.build import build_data, build_train_chain, build_world, class_context
+from chainer_det.build import build_data, build_train_chain, build_world
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
 from chainer_det.config.tree import Origin, Place, Section
@@ -24,6 +24,7 @@ from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.registry import SLOTS
 from chainer_det.runtime.world import Alone
 from chainer_det.schema import Keys, load_config
+from chainer_det.training.context import class_context
 from chainer_det.training.evaluators import detect_all
 from chainer_det.training.run_folder import CONFIG, read_info
 from chainer_det.training.validation_loss import Evaluator

@@ -14,9 +14,9 @@ from chainer_det.runtime.progress import progress
 AUTO = "auto"
 MAX_IMAGES_MEASURED = 2000
 SMALL_BOX_SIDE = 20  # In input pixels. The input grows until 95% of the boxes reach it.
-INPUT_SIDES = (320, 512)
+INPUT_SIDES = (384, 512)
 # A run sees `factor * sqrt(images)` images, and at least this many epochs.
-_LENGTHS = {"SSD": (400, 12), "FasterRCNN": (220, 8)}
+_LENGTHS = {"SSD": (380, 12), "FasterRCNN": (220, 8)}
 
 logger = logging.getLogger(__name__)
 

@@ -239,6 +239,16 @@ def test_coco_keeps_its_ids(encoding, ids):
     assert dataset.category_ids == dict(zip(("cat", "犬"), ids[1]))
 
 
+def test_coco_as_a_data_frame_writes_it():
+    content = coco()
+    content["annotations"][0]["iscrowd"], content["categories"][0]["name"] = 1.0, "\x1b[32mx\0"
+    dataset = read_coco(content)
+    assert dataset.record(0).crowd[0] and dataset.label_names[0] == "x"
+    content["categories"][0]["name"] = " "
+    with pytest.raises(UserError, match="category 0 has an empty name"):
+        read_coco(content)
+
+
 def test_coco_drops_only_roboflows_parent_category():
     content = coco(category_ids=(1, 2))
     content["categories"].insert(0, dict(id=0, name="cat"))

@@ -72,8 +72,8 @@ SMALL += ["data.workers=0", "extensions=null", "stop=[1,iteration]"]
 @pytest.mark.parametrize(
     ("config", "for_large", "for_small"),
     [
-        ("ssd_resnet18", {"insize": 320, "anchor_size": 32}, {"insize": 512, "anchor_size": 7}),
-        ("faster_rcnn_resnet18", {"min_size": 288, "min_stride": 8}, {"min_size": 448, "min_stride": 4}),
+        ("ssd_resnet18", {"insize": 384, "anchor_size": 32}, {"insize": 512, "anchor_size": 7}),
+        ("faster_rcnn_resnet18", {"min_size": 320, "min_stride": 8}, {"min_size": 448, "min_stride": 4}),
     ],
 )  # fmt: skip
 def test_auto_follows_the_boxes_and_stays_with_the_run(config, for_large, for_small):

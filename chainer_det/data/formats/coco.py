@@ -13,6 +13,7 @@ from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.formats.finding_files import ImageFolder, require_folder
+from chainer_det.data.names import tidy
 from chainer_det.errors import UserError
 from chainer_det.files import decode, marked_encoding, read_bytes
 
@@ -35,8 +36,8 @@ class _Box(msgspec.Struct, gc=False):
     category_id: Id
     bbox: tuple[float, float, float, float]
     area: float | None = None
-    iscrowd: bool | None = None
-    ignore: bool | None = None
+    iscrowd: bool | float | None = None
+    ignore: bool | float | None = None
 
 
 class _Category(msgspec.Struct):
@@ -111,8 +112,8 @@ def _to_annotations(
     )
     bbox = column(itertools.chain.from_iterable(b.bbox for b in boxes), np.float64, 4)
     area = column((b.area or np.nan for b in boxes), np.float32)
-    crowd = column((b.iscrowd is True for b in boxes), bool)
-    difficult = column((b.ignore is True for b in boxes), bool)
+    crowd = column((bool(b.iscrowd) for b in boxes), bool)
+    difficult = column((bool(b.ignore) for b in boxes), bool)
     boxes.clear()
     bbox = bbox.reshape(-1, 4)[:, [1, 0, 3, 2]]
     if box_format != "xyxy":
@@ -120,6 +121,9 @@ def _to_annotations(
 
     real = _real_categories(file.categories, label)
     categories = [category for category, keep in zip(file.categories, real) if keep]
+    for category in categories:
+        if not tidy(str(category.name)):
+            raise UserError(f"{path}: the category {category.id!r} has an empty name")
     sizes = np.array([(i.height or 0, i.width or 0) for i in images]).reshape(-1, 2)
     return Annotations(
         files=np.array([os.fsencode(folder.resolve(i.file_name)) for i in images], bytes),
