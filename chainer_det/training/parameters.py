@@ -109,7 +109,9 @@ class Freezer(chainer.training.Extension):
             param.update_rule.enabled = not frozen
         if not any(param.requires_grad for param in self._params.values()):
             when = f" at iteration {iteration}" if iteration else ""
-            raise UserError(f"parameters: every parameter is frozen{when}, so nothing can train")
+            raise UserError(
+                f"parameters: every parameter is frozen{when}, so there is nothing to train"
+            )
         fix_statistics_of_frozen(self._chain)
 
 

@@ -131,6 +131,7 @@ def test_check_advises_on_anchors_and_draws_previews(cli, family):
     assert sorted(file.name for file in Path("look").iterdir()) == [
         "000000_augmented.png",
         "000000_raw.png",
+        "lr.png",
     ]
 
 

@@ -1,3 +1,4 @@
+import math
 import os
 import random
 import signal
@@ -30,7 +31,9 @@ def batches(n, length=10, transform=with_global_draws, **options):
 @given(st.integers(1, 12), st.integers(1, 9), st.integers(0, 9))
 def test_each_epoch_has_each_sample_once(n_samples, batch_size, seed):
     order = BatchOrder(n_samples, batch_size, seed)
-    seen = [sample for t in range(order.iteration_at(3)) for sample in order.batch_after(t)]
+    seen = [
+        sample for t in range(math.ceil(order.iteration_at(3))) for sample in order.batch_after(t)
+    ]
     for epoch in range(3):
         assert sorted(index for e, index in seen if e == epoch) == list(range(n_samples))
 
@@ -39,7 +42,7 @@ def test_batches_do_not_depend_on_workers_or_ranks():
     expected = batches(9)
     np.testing.assert_equal(batches(9, workers=2), expected)
     halves = [batches(9, rank=rank, n_ranks=2, workers=rank) for rank in (0, 1)]
-    np.testing.assert_equal([first + second for first, second in zip(*halves)], expected)
+    np.testing.assert_equal([[a[0], b[0], a[1], b[1]] for a, b in zip(*halves)], expected)
     assert [e[0] for e in batches(1, seed=1)[0]] != [e[0] for e in expected[0]]
 
 

@@ -112,7 +112,7 @@ def test_the_same_weights_score_the_same_on_any_number_of_ranks(cli, n_images):
     assert alone["map"] == logged("run", "validation/main/map")[-1] > 0
     for ranks in (2, 3):
         output = run_tool("eval", "run", "--json", ranks=ranks)
-        assert json.loads(output[output.index("{") :]) == alone
+        assert json.JSONDecoder().raw_decode(output, output.index("{"))[0] == alone
 
 
 def test_three_ranks_with_an_epoch_stop_and_a_folder_that_only_rank_0_sees():
