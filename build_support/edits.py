@@ -95,6 +95,7 @@ EDITS = (
         2,
     ),
     # Deprecated spellings, which warn.
+    Edit("chainer/backends/cuda.py", r"(import|cudnn =) cupy\.cudnn", r"\1 cupyx.cudnn", 2),
     Edit("chainer/dataset/convert.py", r"array\.shape, shape\)", "array.shape, out=shape)"),
     # ChainerCV overrides these two methods, so importing it warned.
     Edit(

@@ -177,7 +177,7 @@ def test_every_kernel_of_the_training_paths_compiles():
 def test_chainer_finds_cupy_cudnn_and_nccl_without_a_library_path(monkeypatch):
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     check = "import chainer; chainer.backends.cuda.check_cuda_available()"
-    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", check], check=True)
+    subprocess.run([sys.executable, "-W", "error", "-c", check], check=True)
     facts = json.loads(
         subprocess.check_output([sys.executable, "-m", "chainer_det", "info", "--json"])
     )

@@ -11,6 +11,7 @@ from chainercv.utils import assert_is_detection_link
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.backbones.tiny import Tiny
+from chainer_det.models.faster_rcnn.proposals import host_anchors, propose
 from chainer_det.models.faster_rcnn.pyramid import FasterRCNN, FasterRCNNFPNResNet50
 from chainer_det.models.faster_rcnn.targets import sample_anchors
 from chainer_det.models.faster_rcnn.train_chain import FasterRCNNTrainChain, FPNTrainChain
@@ -208,3 +209,16 @@ def test_chainercvs_contract(device):
     model.to_device(device)
     model.use_preset("evaluate")
     assert_is_detection_link(model, 2)
+
+
+def test_proposals_are_chainercvs():
+    rpn, rng = fpn.RPN((1 / 8, 1 / 16)), np.random.default_rng(0)
+    rpn._train_nms_limit_pre, rpn._train_nms_limit_post = 100, 60
+    levels = host_anchors(rpn, ((8, 10), (4, 5)))
+    locs, logits = (
+        [chainer.Variable(rng.normal(size=(2, len(a), *last)).astype("f")) for a in levels]
+        for last in ((4,), ())
+    )
+    rois, images = rpn.decode(locs, logits, rpn.anchors(((8, 10), (4, 5))), (2, 3, 64, 80))
+    for i, ours in enumerate(propose(rpn, locs, logits, levels, (64, 80))):
+        np.testing.assert_allclose(ours, rois[images == i], atol=1e-4)

@@ -56,10 +56,18 @@ def timm_resnet(depths):
     return weights
 
 
-def test_an_imported_resnet_computes_what_timm_defines():
+@pytest.mark.parametrize("rescale", [False, True])
+def test_an_imported_resnet_computes_what_timm_defines(rescale):
     w = timm_resnet((2, 2, 2, 2))
+    w["layer2.0.conv1.weight"] *= 8
+    w["layer2.0.bn1.running_var"] *= 64
+    w["layer2.0.bn1.running_var"][0], w["layer2.0.bn1.weight"][0] = 0, 1e-4  # A dead channel.
     safetensors.numpy.save_file(w, "model.safetensors")
-    model = SSD(1, ResNet18(frozen_bn=True), "model.safetensors", insize=64)
+    model = SSD(
+        1, ResNet18(frozen_bn=True, rescale_filters=rescale), "model.safetensors", insize=64
+    )
+    size = model.extractor.base.layer2[0].conv1.conv.W.array.std() / np.sqrt(2 / 576)
+    assert size == pytest.approx(1 if rescale else 8, 0.02)
     img = np.random.default_rng(0).uniform(0, 255, (1, 3, 64, 64)).astype("f")
 
     def unit(x, conv, norm, stride=1):

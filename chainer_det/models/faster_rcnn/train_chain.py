@@ -17,6 +17,7 @@ from chainercv.links.model.faster_rcnn.region_proposal_network import _enumerate
 
 from chainer_det.config.kinds import Count, Positive
 from chainer_det.data.dataset import clip_boxes
+from chainer_det.models.faster_rcnn.proposals import by_level, host_anchors, propose
 from chainer_det.models.faster_rcnn.targets import (
     FasterRCNNEncoder,
     Sample,
@@ -109,21 +110,23 @@ class _TwoStageChain(chainer.Chain):
         weights = (1 / np.maximum(counts, 1) / len(samples)).astype(np.float32)
         image = np.repeat(np.arange(len(samples), dtype=np.int32), counts)
         columns = (image, *map(np.concatenate, zip(*samples)), weights[image])
-        return _Rows(*map(self.device.send, columns))
+        return _Rows(*columns)
+
+    def _sent(self, rows: _Rows) -> _Rows:
+        return _Rows(*map(self.device.send, rows))
 
     def _sample_rois(
-        self, rois: Any, roi_indices: Any, truths: list[_Truth], n_sample: int
-    ) -> tuple[Any, _Rows]:
+        self, proposals: list[Array], truths: list[_Truth], n_sample: int
+    ) -> tuple[Array, _Rows]:
         """The true boxes join the proposals, so that the head has positives from the start."""
-        rois, roi_indices = to_cpu(rois), to_cpu(roi_indices)
         chosen, samples = [], []
-        for i, truth in enumerate(truths):
-            candidates = np.vstack([rois[roi_indices == i], truth.bbox])
+        for rois, truth in zip(proposals, truths):
+            candidates = np.vstack([rois, truth.bbox])
             samples.append(
                 sample_proposals(candidates, truth.bbox, truth.label, n_sample, truth.rng)
             )
             chosen.append(candidates[samples[-1].chosen])
-        return self.device.send(np.vstack(chosen)), self._join(samples)
+        return np.vstack(chosen), self._join(samples)
 
     def _box_loss(self, predicted: Any, rows: _Rows, sigma: float) -> Any:
         """Smooth L1 over the positives."""
@@ -162,7 +165,7 @@ class FasterRCNNTrainChain(_TwoStageChain):
         return _enumerate_shifted_anchor(self.model.rpn.anchor_base, stride, *grid)
 
     def _losses(self, imgs: Any, truths: list[_Truth], scales: list[float]) -> list[Any]:
-        model, xp = self.model, self.xp
+        model = self.model
         features = model.extractor(imgs)
         locs, logits, rois, roi_indices, anchors = model.rpn(features, imgs.shape[2:], scales)
         anchors, samples = to_cpu(anchors), []
@@ -171,7 +174,7 @@ class FasterRCNNTrainChain(_TwoStageChain):
             samples.append(
                 sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.5, truth.rng)
             )
-        rows = self._join(samples)
+        rows = self._sent(self._join(samples))
         chosen = (rows.image, rows.index_in_image)
         errors = F.softmax_cross_entropy(logits[chosen], rows.label, reduce="no")
         rpn_losses = [
@@ -179,14 +182,15 @@ class FasterRCNNTrainChain(_TwoStageChain):
             F.sum(errors * rows.weight),
         ]
 
-        rois, rows = self._sample_rois(rois, roi_indices, truths, self.n_rois)
+        rois, roi_indices = to_cpu(rois), to_cpu(roi_indices)
+        proposals = [rois[roi_indices == i] for i in range(len(truths))]
+        rois, rows = self._sample_rois(proposals, truths, self.n_rois)
         mean, std = (
-            xp.asarray(v, np.float32) for v in (model.loc_normalize_mean, model.loc_normalize_std)
+            np.array(v, np.float32) for v in (model.loc_normalize_mean, model.loc_normalize_std)
         )
-        rows = rows._replace(offsets=(rows.offsets - mean) / std)
-        return rpn_losses + self._head_losses(
-            model.head(features, rois, rows.image), rows, self.roi_sigma
-        )
+        rows = self._sent(rows._replace(offsets=(rows.offsets - mean) / std))
+        outputs = model.head(features, self.device.send(rois), rows.image)
+        return rpn_losses + self._head_losses(outputs, rows, self.roi_sigma)
 
 
 class FPNTrainChain(_TwoStageChain):
@@ -201,34 +205,35 @@ class FPNTrainChain(_TwoStageChain):
     def anchors(self, input_size: Size) -> Array:
         padded = np.array(round_up(input_size, self.model.stride))
         grids = [np.ceil(padded * scale).astype(int) for scale in self.model.extractor.scales]
-        return np.vstack([to_cpu(level) for level in self.model.rpn.anchors(grids)])
+        return np.vstack(host_anchors(self.model.rpn, tuple(map(tuple, grids))))
 
     def _losses(self, imgs: Any, truths: list[_Truth], scales: list[float]) -> list[Any]:
-        model, xp = self.model, self.xp
+        model = self.model
         # ChainerCV's models keep their ImageNet statistics.
         learning = chainer.config.train and getattr(model, "trains_extractor_statistics", False)
         with chainer.using_config("train", learning):
             maps = model.extractor(imgs)
         locs, logits = model.rpn(maps)
-        levels = model.rpn.anchors(h.shape[2:] for h in maps)
-        anchors, samples = to_cpu(xp.vstack(levels)), []
+        levels = host_anchors(model.rpn, tuple(h.shape[2:] for h in maps))
+        anchors, samples = np.vstack(levels), []
         for truth in truths:
             inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] < truth.size).all(axis=1)
             samples.append(
                 sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.25, truth.rng)
             )
-        rows = self._join(samples)
+        rows = self._sent(self._join(samples))
         chosen = (rows.image, rows.index_in_image)
         errors = F.sigmoid_cross_entropy(F.concat(logits)[chosen], rows.label, reduce="no")
         rpn_losses = [self._box_loss(F.concat(locs)[chosen], rows, 3), F.sum(errors * rows.weight)]
 
-        rois, roi_indices = model.rpn.decode(locs, logits, levels, imgs.shape)
-        rois, rows = self._sample_rois(rois, roi_indices, truths, self.n_rois)
-        # The head returns its results level by level.
-        rois, numbers = model.bbox_head.distribute(rois, xp.arange(len(rois)))
-        outputs = model.bbox_head(maps, rois, [rows.image[level] for level in numbers])
-        rows = _Rows(*(column[xp.concatenate(numbers)] for column in rows))
-        unit = xp.asarray(np.repeat(model.bbox_head.std, 2), np.float32)
-        return rpn_losses + self._head_losses(
-            outputs, rows._replace(offsets=rows.offsets / unit), 1
+        proposals = propose(model.rpn, locs, logits, levels, imgs.shape[2:])
+        rois, rows = self._sample_rois(proposals, truths, self.n_rois)
+        # The head takes its RoIs, and returns its results, level by level.
+        numbers, send = by_level(model.bbox_head, rois), self.device.send
+        outputs = model.bbox_head(
+            maps, [send(rois[n]) for n in numbers], [send(rows.image[n]) for n in numbers]
         )
+        rows = _Rows(*(column[np.concatenate(numbers)] for column in rows))
+        unit = np.repeat(model.bbox_head.std, 2).astype(np.float32)
+        rows = self._sent(rows._replace(offsets=rows.offsets / unit))
+        return rpn_losses + self._head_losses(outputs, rows, 1)
