@@ -96,6 +96,10 @@ EDITS = (
     ),
     # Deprecated spellings, which warn.
     Edit("chainer/backends/cuda.py", r"(import|cudnn =) cupy\.cudnn", r"\1 cupyx.cudnn", 2),
+    *(
+        Edit(f"chainer/functions/array/spatial_transformer_{name}.py", r"cupy\.cudnn", "cudnn")
+        for name in ("grid", "sampler")
+    ),
     Edit("chainer/dataset/convert.py", r"array\.shape, shape\)", "array.shape, out=shape)"),
     # ChainerCV overrides these two methods, so importing it warned.
     Edit(
