@@ -156,8 +156,8 @@ def assemble(
     batch_size = config["data"]["batch_size"] * _n_accumulated(config)
     batch_ratio = Fraction(batch_size, config.get("reference_batch_size") or batch_size)
     stop = Stop(instantiate(config["stop"], context), comm, batch_ratio)
-    loader = context["iterator"] = build_loader(config, context, stop)
-    _shape_lazy_parameters(chain, loader, config["seed"])
+    context["iterator"] = build_loader(config, context, stop)
+    _shape_lazy_parameters(config, context)
     if fresh:
         on_main(comm, lambda: load_initial_weights(config, model, splits.label_names, download))
     if fresh and comm.size > 1:
@@ -199,13 +199,7 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
     model = context["model"]
     node = config.get("train_chain")
     suited = next((chain for family, chain in _DEFAULT_CHAINS if isinstance(model, family)), None)
-    if (
-        node
-        and node.built_in
-        and suited
-        and node["type"] != "OwnLoss"
-        and node.entry.target is not suited
-    ):
+    if suited and node and node.entry.target in {c for _, c in _DEFAULT_CHAINS} - {suited}:
         if node.place.origin.folder not in {file.parent for file in bundled_configs().values()}:
             raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
         node = config["train_chain"] = None  # It came with a model that has been replaced.
@@ -300,12 +294,17 @@ def _n_accumulated(config: Config) -> int:
     return node.get("accumulate", 1) if node and node.built_in else 1
 
 
-def _shape_lazy_parameters(chain: chainer.Link, loader: Loader, seed: int) -> None:
+def _shape_lazy_parameters(config: Config, context: Context) -> None:
     """Weights can be loaded, checked and shared only once every parameter has its shape."""
+    chain = context["train_chain"]
     if any(param.array is None for param in chain.params()):
-        batch = loader.batch_after(0)
-        converter = converter_of(chain)
-        seed_global_generators(stream(seed, "lazy weights"))
+        # Only an updater knows its converter, and the real one needs the finished model.
+        trial = build_updater(
+            config, context | {"optimizer": chainer.optimizers.SGD().setup(chain)}
+        )
+        converter = getattr(trial, "converter", converter_of(chain))
+        batch = context["iterator"].batch_after(0)
+        seed_global_generators(stream(config["seed"], "lazy weights"))
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             compute_loss(chain, converter, batch, chain.device)
 

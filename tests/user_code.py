@@ -36,7 +36,7 @@ class MLP(chainer.Chain):
 
 def doubled(batch, device):
     x, t = chainer.dataset.concat_examples(batch, device)
-    return 2 * x, t
+    return np.hstack([x, x]), t
 
 
 def iteration_squared(trainer):

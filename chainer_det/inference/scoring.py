@@ -10,7 +10,7 @@ from typing import Any
 
 from chainer_det.build import build_data, build_train_chain, build_world
 from chainer_det.config.checker import check
-from chainer_det.config.components import components_in
+from chainer_det.config.components import components_in, instantiate
 from chainer_det.config.tree import Origin, Place, Section
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.errors import UserError
@@ -123,8 +123,13 @@ def _chain_values(
 ) -> dict[str, float]:
     context = context | class_context(detector.label_names) | {"model": detector.model}
     chain = build_train_chain(config, context).to_device(context["device"])
+    # What the run's own Evaluator was given, and else the updater's converter.
+    nodes = [config.get("updater") or {}]
+    nodes += [n for n in components_in(config.get("extensions")) if n["type"] == "Evaluator"][:1]
+    options = {key: node[key] for node in nodes for key in ("converter", "augment") if key in node}
+    evaluator = Evaluator(dataset, chain, comm=context["comm"], **instantiate(options, context))
     with detector.computing():
-        return Evaluator(dataset, chain, comm=context["comm"]).evaluate()
+        return evaluator.evaluate()
 
 
 def _require_split(data: Any, split: str, source: object) -> None:

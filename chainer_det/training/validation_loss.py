@@ -1,12 +1,12 @@
 """The train chain's own values, such as loss and accuracy, on validation data."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 import chainer
 
-from chainer_det.config.kinds import Count
+from chainer_det.config.kinds import Count, Function, InSlot
 from chainer_det.data.pipeline import Pipeline, encoder_of
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Alone, Communicator, all_gather
@@ -18,7 +18,8 @@ from chainer_det.training.updater import compute_loss
 class Evaluator(Evaluating):
     """Reports `loss` and all that the train chain reports, as means over the examples.
 
-    Nothing is augmented. The result does not depend on the number of ranks.
+    The result does not depend on the number of ranks. `converter` is by default the updater's.
+    Nothing is augmented: `augment` names the steps that only prepare an example.
     """
 
     main_score = "loss"
@@ -29,13 +30,15 @@ class Evaluator(Evaluating):
         train_chain: Any,
         valid_batch_size: Count = BATCH_SIZE,
         comm: Communicator = None,
+        converter: Function | None = None,
+        augment: Sequence[Annotated[Any, InSlot("augmentation")]] = (),
     ) -> None:
         self.dataset, self._chain, self._comm = dataset, train_chain, comm or Alone()
-        self._batch_size = valid_batch_size
-        self._converter = converter_of(train_chain)
+        self._batch_size, self._augment = valid_batch_size, augment
+        self._converter = converter
 
     def initialize(self, trainer: Any) -> None:
-        self._converter = getattr(trainer.updater, "converter", self._converter)
+        self._converter = self._converter or getattr(trainer.updater, "converter", None)
 
     def evaluate(self) -> dict[str, float]:
         starts = range(0, len(self.dataset), self._batch_size)[self._comm.rank :: self._comm.size]
@@ -51,7 +54,7 @@ class Evaluator(Evaluating):
         return {key.removeprefix("main/"): total / count for key, (total, count) in totals.items()}
 
     def _batch_from(self, start: int) -> tuple[int, dict[str, float]]:
-        pipeline = Pipeline(self.dataset, (), encoder_of(self._chain))
+        pipeline = Pipeline(self.dataset, self._augment, encoder_of(self._chain))
         indices = range(start, min(start + self._batch_size, len(self.dataset)))
         batch = [pipeline(index, stream(0, "validation", index)) for index in indices]
         seed_global_generators(stream(0, "validation batch", start))
@@ -59,7 +62,8 @@ class Evaluator(Evaluating):
         reporter.add_observer("main", self._chain)
         reporter.add_observers("main", self._chain.namedlinks(skipself=True))
         with reporter.scope(observation):
-            loss = compute_loss(self._chain, self._converter, batch, self._chain.device)
+            converter = self._converter or converter_of(self._chain)
+            loss = compute_loss(self._chain, converter, batch, self._chain.device)
         return len(batch), scalars_in({"main/loss": loss} | observation)
 
 

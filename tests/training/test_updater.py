@@ -1,3 +1,5 @@
+import json
+
 import chainer
 import numpy as np
 import pytest
@@ -162,12 +164,13 @@ def test_an_updater_written_for_stock_chainer_trains_on_two_ranks():
     assert logged("two", "main/loss") == pytest.approx(logged("one", "main/loss"), 1e-5)
 
 
-def test_a_converter_of_the_users():
+def test_a_converter_of_the_users(cli):
     classifier()
-    trainer = build("out=run", "updater={type: StandardUpdater, converter: mine.py:doubled}")
-    (x, _), *_ = batch = trainer.updater.get_iterator("main").batch_after(0)
-    assert (trainer.updater.converter(batch, None)[0][0] == 2 * x).all()
-    trainer.run()
+    updater = "updater={type: StandardUpdater, converter: mine.py:doubled}"
+    train("run", updater, "extensions.validation={type: Evaluator}")
+    assert arrays("run/model.npz")["hidden/W"].shape == (8, 8)
+    loss = json.loads(cli("eval", "run", "--json").out)["loss"]
+    assert loss == pytest.approx(logged("run", "validation/main/loss")[-1])
     train("again", config="run/config.yaml")
     assert_same_run("run", "again")
 
