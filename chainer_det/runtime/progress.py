@@ -3,9 +3,9 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
-from chainer_det.runtime.world import launched_as
+from chainer_det.runtime.world import launched_as, under_open_mpi
 
 T = TypeVar("T")
 
@@ -13,9 +13,14 @@ CLEAR_LINE = "\r\x1b[K"
 _QUIET_SECONDS = 2
 
 
+def is_terminal(stream: TextIO) -> bool:
+    """Open MPI gives its ranks a terminal even when its own output goes to a file."""
+    return stream.isatty() and not under_open_mpi()
+
+
 def progress(items: Iterable[T], doing: str) -> Iterator[T]:
     """Silent at first. Then a self-updating line, or a plain one now and then in a batch log."""
-    on_terminal, speaks = sys.stderr.isatty(), launched_as()[0] == 0
+    on_terminal, speaks = is_terminal(sys.stderr), launched_as()[0] == 0
     total = f"/{len(items)}" if isinstance(items, Sized) else ""
     due, shown = time.monotonic() + _QUIET_SECONDS * (1 if on_terminal else 3), False
     try:

@@ -55,6 +55,9 @@ def launched_as() -> tuple[int, int]:
 def start_mpi() -> Any:
     """mpi4py's MPI module, once it is sure to see the ranks that the launcher started."""
     _, size = launched_as()
+    # MPICH would abort under Open MPI's launcher, before it could be asked anything.
+    if under_open_mpi() and "MPICH" in (mpi_library() or ""):
+        raise _mismatch(size)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -62,14 +65,24 @@ def start_mpi() -> Any:
             f"Several ranks, or a named communicator, need mpi4py and an MPI library: {error}\n"
             "Install chainer_det with its `mpi` extra, or mpi4py alone to use your site's MPI."
         ) from error
+    if not MPI.Is_initialized():  # `mpi_library` was first.
+        MPI.Init_thread()
     if size > 1 and MPI.COMM_WORLD.size == 1:
-        raise UserError(
-            f"The launcher started {size} processes, but each believes it is alone: this mpiexec "
-            f"does not match mpi4py's library ({mpi_library()}).\n"
-            "Use the mpiexec of that library (the `mpi` extra puts one beside python), or "
-            "uninstall the `mpich` package so that mpi4py loads the launcher's MPI."
-        )
+        raise _mismatch(size)
     return MPI
+
+
+def under_open_mpi() -> bool:
+    return "OMPI_COMM_WORLD_SIZE" in os.environ
+
+
+def _mismatch(size: int) -> UserError:
+    return UserError(
+        f"The launcher started {size} processes, but each believes it is alone: this mpiexec "
+        f"does not match mpi4py's library ({mpi_library()}).\n"
+        "Use the mpiexec of that library (the `mpi` extra puts one beside python), or "
+        "uninstall the `mpich` package so that mpi4py loads the launcher's MPI."
+    )
 
 
 def mpi_library() -> str | None:
@@ -78,6 +91,7 @@ def mpi_library() -> str | None:
         import mpi4py
 
         initialize, mpi4py.rc.initialize = mpi4py.rc.initialize, False
+        mpi4py.rc.finalize = True
         try:
             from mpi4py import MPI
         finally:

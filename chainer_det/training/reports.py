@@ -11,7 +11,7 @@ from typing import Any
 import chainer
 
 from chainer_det.config.kinds import Count
-from chainer_det.runtime.progress import CLEAR_LINE
+from chainer_det.runtime.progress import CLEAR_LINE, is_terminal
 from chainer_det.training.log_report import find_log
 from chainer_det.training.timeline import Timeline
 
@@ -38,7 +38,7 @@ class PrintReport(chainer.training.Extension):
 
     def _print(self, cells: dict[str, Any]) -> None:
         row = "  ".join(f"{cells.get(key, '')!s:{width}}" for key, width in self._widths.items())
-        print(CLEAR_LINE * sys.stdout.isatty() + row.rstrip(), flush=True)
+        print(CLEAR_LINE * is_terminal(sys.stdout) + row.rstrip(), flush=True)
 
 
 class ProgressBar(chainer.training.Extension):
@@ -48,7 +48,7 @@ class ProgressBar(chainer.training.Extension):
 
     def __init__(self, update_interval: Count = 1, bar_length: Count = 30) -> None:
         self._update_interval, self._bar_length = update_interval, bar_length
-        self._on_terminal = sys.stdout.isatty()
+        self._on_terminal = is_terminal(sys.stdout)
         self._first: tuple[int, float] | None = None
         self._shown_at = 0.0
 
