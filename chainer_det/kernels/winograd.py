@@ -18,7 +18,7 @@ Array = np.ndarray
 Pair = tuple[int, int]
 
 # With fewer tiles or channels than these, the transforms cost more than they save.
-MIN_TILES = 32
+MIN_TILES = 16
 MIN_CHANNELS = 16
 
 
