@@ -44,10 +44,10 @@ def run(args: argparse.Namespace) -> None:
     else:
         result = scoring.evaluate(Path(args.run), overrides, args.weights, args.split)
     if not isinstance(result, scoring.Evaluation):
-        if result is not None:
-            shared.print_json(args, result) if args.json else print(
-                shared.table(list(result.items()))
-            )
+        if result is not None and args.json:
+            shared.print_json(args, result)
+        elif result is not None:
+            print(shared.table(list(result.items())))
         return None
     if args.json:
         shared.print_json(args, result.scores)

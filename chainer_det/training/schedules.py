@@ -94,11 +94,7 @@ class Setting:
         scaled = timeline.for_batch_ratio(self.batch_ratio)
 
         def of(schedule: Schedule) -> float:
-            return schedule.at(
-                scaled if schedule.scales else timeline,
-                iteration,
-                self._base,
-            )
+            return schedule.at(scaled if schedule.scales else timeline, iteration, self._base)
 
         value = (of(self._curve) if self._curve else self._base) * math.prod(map(of, self._factors))
         return value * self.batch_ratio if self._name == step_size_name(self._optimizer) else value

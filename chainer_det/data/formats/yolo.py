@@ -45,7 +45,7 @@ class YOLO(AnnotatedImages):
             image = notes.add_image(file, Path(file).stem, label_file or file)
             if label_file:
                 with mistakes.collecting():
-                    _add_rows(notes, image, label_file, len(names))
+                    _add_rows(notes, image, label_file, len(names), "kpt_shape" in settings)
             else:
                 notes.findings.add("images without a label file, taken as empty", [file])
         mistakes.raise_any()
@@ -185,11 +185,15 @@ def _images_in(entry: Path, description: Path) -> list[str]:
     return files
 
 
-def _add_rows(notes: AnnotationList, image: int, path: Path, n_classes: int) -> None:
+def _add_rows(
+    notes: AnnotationList, image: int, path: Path, n_classes: int, has_keypoints: bool
+) -> None:
     for line, text in read_lines(path):
         if text.startswith("#"):
             continue
         where, fields = f"{path}:{line}", text.split()
+        if has_keypoints:  # They follow the box, and would pass for a polygon's corners.
+            fields = fields[:5]
         if len(fields) != 5 and (len(fields) < 7 or len(fields) % 2 == 0):
             raise UserError(
                 f"{where}: expected `class x_centre y_centre width height` or a class and a "

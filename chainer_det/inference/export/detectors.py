@@ -163,17 +163,8 @@ def _rows(g: Graph, predictions: Value, width: int) -> Value:
 
 def _proposals(g: Graph, first_cell: np.ndarray, stride: float, locs: Value, size: Value) -> Value:
     grid = g.Shape(locs).astype(np.float32)
-    down = g.Range(0.0, grid[2], 1.0).reshape(-1, 1, 1, 1) * [
-        float(stride),
-        0.0,
-        float(stride),
-        0.0,
-    ]
-    across = g.Range(0.0, grid[3], 1.0).reshape(1, -1, 1, 1) * [
-        0.0,
-        float(stride),
-        0.0,
-        float(stride),
-    ]
+    step = float(stride)
+    down = g.Range(0.0, grid[2], 1.0).reshape(-1, 1, 1, 1) * [step, 0.0, step, 0.0]
+    across = g.Range(0.0, grid[3], 1.0).reshape(1, -1, 1, 1) * [0.0, step, 0.0, step]
     anchors = (down + across + first_cell.astype(np.float32)).reshape(-1, 4)
     return boxes.clip(g, boxes.decode(g, anchors, _rows(g, locs, 4)), size)
