@@ -330,10 +330,9 @@ def test_yolo_keypoints_are_no_polygon(keypoints):
     write_yolo()
     write("d/labels/b.txt", "0 0.5 0.5 0.2 0.4")
     plain = contents(YOLO(write("d/data.yaml", "names: [cat, 犬]\ntrain: images")))
-    write("d/labels/a.txt", "")
     write("d/labels/b.txt", f"0 0.5 0.5 0.2 0.4 {keypoints}")
     posed = YOLO(write("d/data.yaml", "names: [cat, 犬]\ntrain: images\nkpt_shape: [1, 2]"))
-    assert contents(posed)["b.jpg"] == plain["b.jpg"] != []
+    assert contents(posed)["b"] == plain["b"] != []
 
 
 def test_darknet():
