@@ -16,7 +16,7 @@ model:
   aspect_ratios: auto
   pyramid_channels: 128
   extra_channels: 128
-  nms_thresh: 0.55
+  nms_thresh: 0.5
   vote_thresh: 0.6
 train_chain: {type: SSDTrainChain, matching: adaptive, box_loss: giou, alpha: 4, random_interpolation: false}
 
@@ -26,7 +26,7 @@ data:
   augment:
     - {type: RandomDistort, brightness_delta: 16, contrast_low: 0.8, contrast_high: 1.2,
        saturation_low: 0.7, saturation_high: 1.3, hue_delta: 3}
-    - {type: ScaleJitter, min_scale: 0.75, max_scale: 1.33, until: [0.9, run]}
+    - {type: ScaleJitter, min_scale: 0.75, max_scale: 1.33, until: [0.5, run]}
     - {type: RandomFlip}
 
 optimizer: {type: Adam, lr: 5e-4}
