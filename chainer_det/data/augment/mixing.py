@@ -23,7 +23,7 @@ class Mixing(abc.ABC):
 
 
 class MixUp(Mixing):
-    """Blends in another image with a weight from Beta(alpha, alpha), and keeps the boxes of both."""
+    """Blends in another image with a weight from Beta(alpha, alpha), and keeps all their boxes."""
 
     def __init__(self, alpha: Positive = 32, probability: Share = 0.5) -> None:
         self.alpha, self.probability = alpha, probability
