@@ -35,7 +35,8 @@ class ResNet18Maps(nn.Module):
         )
 
     def forward(self, x: Any) -> dict[str, Any]:
-        x, maps = self.frozen(x), {}
+        x = self.frozen(x)
+        maps: dict[str, Any] = {}
         for stage in self.stages:
             x = maps[str(len(maps))] = stage(x)
         maps = {name: h.relu() for name, h in self.pyramid(maps).items()}

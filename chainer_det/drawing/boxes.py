@@ -28,7 +28,7 @@ def draw_boxes(
     font_size = max(10, max(image.size) // 45)
     corners = (bbox[:, [1, 0, 3, 2]] * zoom).clip(0, np.tile(image.size, 2) - 1).tolist()
     for corner, number in zip(corners, label):
-        draw.rectangle(corner, outline=_colour(number), width=max(1, max(image.size) // 300))
+        draw.rectangle(corner, outline=_colour(number), width=max(1, max(image.size) // 256))
     for i in range(len(bbox)) if score is None else np.argsort(score):
         name, font = legible(label_names[label[i]], font_size)
         caption = name if score is None else f"{name} {score[i]:.2f}"

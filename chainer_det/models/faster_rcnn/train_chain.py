@@ -217,7 +217,7 @@ class FPNTrainChain(_TwoStageChain):
         levels = host_anchors(model.rpn, tuple(h.shape[2:] for h in maps))
         anchors, samples = np.vstack(levels), []
         for truth in truths:
-            inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] < truth.size).all(axis=1)
+            inside = np.all((anchors[:, :2] >= 0) & (anchors[:, 2:] < truth.size), axis=1)
             samples.append(
                 sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.25, truth.rng)
             )
