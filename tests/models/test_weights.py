@@ -212,3 +212,21 @@ def test_reading_never_runs_a_pickle():
     with pytest.raises(UserError, match="not an NPZ file"):
         npz.read_npz(Path("pickled.npz"))
     assert not Path("exploded").exists()
+
+
+@pytest.mark.parametrize("backbone", [ResNet34, ResNet50])
+def test_blocks_are_numbered_as_they_run_and_so_as_in_timm(backbone):
+    network, order = backbone(), []
+    paths = {id(link): path for path, link in network.namedlinks() if path.count("/") == 2}
+
+    class Watch(chainer.LinkHook):
+        def forward_preprocess(self, args):
+            order.append(paths.get(id(args.link), ""))
+
+    with Watch(), chainer.using_config("train", False):
+        network(np.zeros((1, 3, 32, 32), "f"))
+    assert [path for path in order if path.startswith("/layer")] == [
+        f"/layer{stage}/{block}"
+        for stage, depth in enumerate((3, 4, 6, 3), 1)
+        for block in range(depth)
+    ]

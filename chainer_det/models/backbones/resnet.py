@@ -56,6 +56,15 @@ class _Block(chainer.Chain):
         return F.relu(h + (self.downsample(x) if hasattr(self, "downsample") else x))
 
 
+class _Stage(chainer.ChainList):
+    """Not a `chainer.Sequential`, which from three links on numbers them out of order."""
+
+    def forward(self, x: chainer.Variable) -> chainer.Variable:
+        for block in self:
+            x = block(x)
+        return x
+
+
 class _ResNet(chainer.Chain):
     depths: tuple[int, int, int, int]
     bottleneck = False
@@ -70,7 +79,7 @@ class _ResNet(chainer.Chain):
         with self.init_scope():
             self.conv1 = _ConvNorm(3, n_in, 7, 2)
             for number, depth in enumerate(self.depths, 1):
-                layer = chainer.Sequential()
+                layer = _Stage()
                 for index in range(depth):
                     stride = 2 if index == 0 and number > 1 else 1
                     layer.append(_Block(n_in, 32 << number, stride, self.bottleneck))
