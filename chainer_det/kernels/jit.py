@@ -47,16 +47,24 @@ def _announce_compiling() -> None:
 
 def _enable_caching(compiled: Any) -> bool:
     """Numba tries the package's folder, then the user's cache. We add a temporary folder."""
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
+    first = numba.config.CACHE_DIR
+    if not first and Path(__file__).parents[2].name in ("site-packages", "dist-packages"):
+        # Files there would outlive `pip uninstall`, and then hide an editable install.
+        first = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "numba")
+    if _cache_in(compiled, first):
         return True
     folder = Path(tempfile.gettempdir(), f"chainer_det-kernels-{os.getuid()}")
-    setting = numba.config.CACHE_DIR
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():
-            return False  # The cache holds code, so another user's folder will not do.
-        numba.config.CACHE_DIR = str(folder)
+        # The cache holds code, so another user's folder will not do.
+        return folder.lstat().st_uid == os.getuid() and _cache_in(compiled, folder)
+    except OSError:
+        return False
+
+
+def _cache_in(compiled: Any, folder: str | Path) -> bool:
+    setting, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
         compiled.enable_caching()
     except (OSError, RuntimeError):
         return False
