@@ -38,6 +38,8 @@ def test_the_wheel_installs_in_a_clean_environment_and_trains_outside_the_checko
     run("clean/bin/chainer-det", "train", "exp.yaml", "data.valid.length=2")
     assert logged("run", "iteration") == [3]
     assert "none: install the `mpi` extra" in run("clean/bin/chainer-det", "info").stdout
+    run("clean/bin/pip", "uninstall", "--yes", "chainer_det")
+    assert not list(Path("clean").glob("lib/*/site-packages/*chainer*"))
     shutil.rmtree("clean")
 
 
