@@ -42,7 +42,8 @@ def draw_boxes(
 
 def save_picture(image: Image.Image, path: Path) -> None:
     with atomic_write(path, sync=False) as file:
-        image.save(file, "PNG" if path.suffix == ".png" else "JPEG", quality=92)
+        kind = "PNG" if path.suffix == ".png" else "JPEG"
+        image.save(file, kind, quality=92, compress_level=1)  # Photographs barely shrink further.
 
 
 def _colour(label: int) -> tuple[int, ...]:

@@ -17,7 +17,8 @@ def plot_curves(
     marker: str | None = None,
     grid: bool = True,
 ) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(7, 4))
+    figure.subplots_adjust(0.11, 0.13, 0.97, 0.93)  # A layout engine would draw everything twice.
     axes = figure.subplots()
     for name, points in curves.items():
         axes.plot(*zip(*points), label=name, marker=marker or ("o" if len(points) < 20 else None))
