@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import chainer
+import numpy as np
 
 from chainer_det.build.context import Context
 from chainer_det.config.components import Component
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def build_model(node: Component, context: Context) -> chainer.Link:
     """With random weights: `load_initial_weights` follows where they are needed."""
-    seed_global_generators(stream(context.seed, "initial weights"))
+    seed_global_generators(stream(context.seed, "initial weights"), context.device.xp is not np)
     n_classes = len(context.label_names)
     if node.built_in and node.get("n_fg_class", n_classes) not in (n_classes, "$n_fg_class"):
         raise UserError(

@@ -34,7 +34,9 @@ from chainer_det.kernels.plug import Kernels, use_kernels
 from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of
 from chainer_det.models.tiled import in_tiles
 from chainer_det.registry import SLOTS
-from chainer_det.runtime.device import DeviceSetting, select_device
+from chainer_det.runtime import gpu_settings
+from chainer_det.runtime.device import DeviceSetting, select_device, wants_gpu
+from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.samples import Detections, as_chainercv
@@ -59,13 +61,14 @@ class Detector:
         image_rule: images.ImageRule = images.DEFAULT_RULE,
         tiles: Tiles | None = None,
         thresholds: Thresholds | None = None,
+        gpu: GPUSettings | None = None,
     ) -> None:
         predictor = predictor_of(model)
         self.model, self.tiles = model, tiles
         self.predictor = in_tiles(predictor, tiles) if predictor else None
         self.label_names: tuple[str, ...] = tuple(info["label_names"] or map(str, range(1000)))
         self.category_ids: dict[str, int | str] = info["category_ids"]
-        self._kernels, self._n_threads = kernels, n_threads
+        self._kernels, self._n_threads, self._gpu = kernels, n_threads, gpu or GPUSettings()
         self.image_rule = image_rule
         self._is_threshold_set = False  # By the caller, through `score_thresh` or a preset.
         self.thresholds = thresholds or Thresholds(model)
@@ -153,8 +156,10 @@ class Detector:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """The run's kernels, and Chainer's settings for inference."""
+        """The model's device, the run's kernels, and Chainer's settings for inference."""
         with (
+            chainer.using_device(self.model.device),
+            gpu_settings.applied(self._gpu),
             use_kernels(self._kernels, self._n_threads),
             chainer.using_config("train", False),
             chainer.no_backprop_mode(),
@@ -257,7 +262,11 @@ def open_detector(
         raise UserError("tiles: auto is for training; give the side of a tile")
     kernels: Kernels = checked_key(tree, "kernels", Kernels | None) or "fast"
     n_threads = compute_threads(comm)
-    device = select_device(checked_key(tree, "device", DeviceSetting), comm)
+    setting = checked_key(tree, "device", DeviceSetting)
+    gpu = GPUSettings(**checked_key(tree, "gpu", GPUSettings | None) or {})
+    if wants_gpu(setting):
+        gpu_settings.prepare_libraries(gpu)
+    device = select_device(setting, comm)
     context = Context(comm, device, label_names=tuple(info["label_names"]))
     generator_state = np.random.get_state()
     with use_kernels(kernels, n_threads):
@@ -274,7 +283,7 @@ def open_detector(
     thresholds = Thresholds(model, run, checked_key(tree, "threshold", ThresholdSetting))
     if hasattr(model, "use_preset"):
         model.use_preset("visualize")
-    return Detector(model, info, kernels, n_threads, image_rule, tiles_from(tiles), thresholds)
+    return Detector(model, info, kernels, n_threads, image_rule, tiles_from(tiles), thresholds, gpu)
 
 
 def _set_input_size(model: chainer.Link, size: int | Size) -> None:

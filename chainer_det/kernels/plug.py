@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Literal
 
+import chainer.functions
 import numpy as np
-from chainer import FunctionNode, Variable, as_variable
+from chainer import FunctionNode, GradientMethod, Optimizer, Variable, as_variable
 from chainer.functions.activation.leaky_relu import LeakyReLU, _LeakyReLUGrad
 from chainer.functions.activation.relu import ReLU, ReLUGrad2
 from chainer.functions.activation.sigmoid import Sigmoid, SigmoidGrad
@@ -23,6 +24,7 @@ from chainer.functions.connection.linear import LinearFunction, LinearGradData, 
 from chainer.functions.math.basic_math import Add, MultiAdd
 from chainer.functions.math.matmul import MatMul
 from chainer.functions.math.sum import Sum
+from chainer.functions.noise.dropout import Dropout
 from chainer.functions.normalization.batch_normalization import (
     FixedBatchNormalization,
     GeneralBatchNormalizationImpl,
@@ -31,11 +33,12 @@ from chainer.functions.pooling.max_pooling_nd import MaxPoolingND, MaxPoolingNDG
 from chainer.functions.pooling.roi_average_align_2d import ROIAverageAlign2D
 from chainer.functions.pooling.roi_pooling_2d import ROIPooling2D
 from chainer.functions.pooling.unpooling_2d import Unpooling2D, Unpooling2DGrad
-from chainer.optimizer_hooks import WeightDecay
+from chainer.optimizer_hooks import GradientClipping, WeightDecay
 from chainer.optimizers.adam import AdamRule
 from chainer.optimizers.corrected_momentum_sgd import CorrectedMomentumSGDRule
 from chainer.optimizers.momentum_sgd import MomentumSGDRule
 
+from chainer_det.kernels import frozen_batch_norm
 from chainer_det.kernels.cpu.replacements import (
     activation,
     batch_norm,
@@ -46,6 +49,8 @@ from chainer_det.kernels.cpu.replacements import (
     resizing,
 )
 from chainer_det.kernels.gpu import convolution as gpu_convolution
+from chainer_det.kernels.gpu import layers as gpu_layers
+from chainer_det.kernels.gpu import optimizers as gpu_optimizers
 from chainer_det.runtime.per_thread import PerThread, SharedChange
 from chainer_det.runtime.threads import parallel_blas, thread_budget
 
@@ -88,6 +93,8 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (Unpooling2D, "_integer_scale_forward", resizing.upsample),
     (Unpooling2DGrad, "_integer_scale_forward", resizing.upsample_gradient),
     (FixedBatchNormalization, "forward", batch_norm.fixed_batch_norm),
+    (FixedBatchNormalization, "forward", gpu_layers.fixed_batch_norm),
+    (chainer.functions, "fixed_batch_normalization", frozen_batch_norm.fixed_batch_normalization),
     (FixedBatchNormalization, "backward", batch_norm.fixed_batch_norm_backward),
     (GeneralBatchNormalizationImpl, "forward", batch_norm.batch_norm),
     (GeneralBatchNormalizationImpl, "backward", batch_norm.batch_norm_backward),
@@ -100,6 +107,10 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (MomentumSGDRule, "update_core_cpu", optimizers.momentum_sgd),
     (CorrectedMomentumSGDRule, "update_core_cpu", optimizers.momentum_sgd),
     (AdamRule, "update_core_cpu", optimizers.adam),
+    (GradientClipping, "__call__", gpu_optimizers.clip_gradients),
+    (Optimizer, "call_hook", gpu_optimizers.call_hook),
+    (GradientMethod, "reallocate_cleared_grads", gpu_optimizers.zero_missing_gradients),
+    (GradientMethod, "update", gpu_optimizers.update),
 )
 
 # Chainer's own methods that call BLAS, whose rounding depends on its thread count.
@@ -126,6 +137,10 @@ def use_kernels(kernels: Kernels = "fast", n_threads: int = 1) -> Iterator[None]
     """Within the block, the calling thread computes with these kernels on this many threads."""
     with _kernel_patches, _kernels.set(kernels), thread_budget(n_threads):
         yield
+
+
+def uses_fast_kernels() -> bool:
+    return _kernels.get() == "fast"
 
 
 @contextlib.contextmanager
@@ -159,6 +174,7 @@ def _patch(owner: _Owner, name: str, wrap: Callable[..., _Method]) -> Iterator[N
 @contextlib.contextmanager
 def _patch_kernels() -> Iterator[None]:
     with contextlib.ExitStack() as patches:
+        patches.enter_context(_patch(Dropout, "forward_gpu", gpu_layers.dropout_without_cudnn))
         for owner, name in _MATRIX_PRODUCTS:
             patches.enter_context(_patch(owner, name, _with_parallel_blas))
         for owner, name, ours in _REPLACEMENTS:
@@ -176,7 +192,7 @@ def _with_parallel_blas(stock: _Method) -> _Method:
 
 def _with_fallback(ours: _Method, stock: _Method) -> _Method:
     def method(*args: object, **kwargs: object) -> object:
-        result = ours(*args, **kwargs) if _kernels.get() == "fast" else NotImplemented
+        result = ours(*args, **kwargs) if uses_fast_kernels() else NotImplemented
         return stock(*args, **kwargs) if result is NotImplemented else result
 
     return method

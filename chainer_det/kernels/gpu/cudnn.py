@@ -111,7 +111,7 @@ def convolve(
         handle = _handle(first.device.id)
         _call("cudnnSetStream", handle, cupy.cuda.get_current_stream().ptr)
         problem, algorithm, size = _plan(
-            first.device.id, kind, shapes, window, half, gpu_settings.current
+            first.device.id, kind, shapes, window, half, gpu_settings.current()
         )
         result, workspace = cupy.empty(shape, first.dtype), cupy.empty(max(size, 1), np.uint8)
         of_first, of_second, convolution, of_result = problem.descriptors

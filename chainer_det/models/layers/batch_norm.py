@@ -8,8 +8,12 @@ import functools
 from typing import Any
 
 import chainer
+import chainer.functions as F
 import chainer.links as L
+import numpy as np
+from chainer.types import NdArray
 
+from chainer_det.runtime.means import average_on_host
 from chainer_det.runtime.world import Communicator, multi_node_batch_norm
 
 
@@ -43,9 +47,19 @@ def share_statistics(model: chainer.Link, comm: Communicator) -> None:
     for link in model.links() if comm.size > 1 else ():
         if type(link) is L.BatchNormalization:
             link.__class__ = _shared_batch_norm()
-            link.comm = comm
             nccl = type(comm).__name__ == "PureNcclCommunicator"
+            link.comm = comm if nccl else _ThroughHost(comm)
             link._communication_backend = "nccl" if nccl else "mpi"
+
+
+class _ThroughHost:
+    """What ChainerMN's batch norm uses of a communicator, without giving MPI a GPU's address."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self.size = comm, comm.size
+
+    def _multi_node_mean(self, _: None, array: NdArray) -> None:
+        average_on_host(array, self._comm)
 
 
 @functools.cache
@@ -56,6 +70,8 @@ def _shared_batch_norm() -> type:
         shares_statistics = True
 
         def __call__(self, x: chainer.Variable, finetune: bool = False) -> chainer.Variable:
+            if x.dtype == np.float16 and self.avg_var.dtype == np.float32:
+                x = F.cast(x, np.float32)  # ChainerMN squares it, which could overflow.
             if not chainer.config.train or finetune:
                 return super().__call__(x, finetune)
             kept = self.decay * self.avg_var

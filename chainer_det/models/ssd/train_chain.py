@@ -8,6 +8,7 @@ import chainer
 import chainer.functions as F
 import numpy as np
 from chainer import Variable
+from chainer.backends.cuda import to_cpu
 from chainercv.links.model import ssd
 
 from chainer_det.boxes import MAX_LOG_SCALE, Array, Size
@@ -43,6 +44,8 @@ class SSDTrainChain(TrainChain[Targets]):
         super().__init__(model, SSDEncoder(model, iou_thresh, random_interpolation, matching), comm)
         self.alpha, self.k, self.box_loss = alpha, k, box_loss
         self._normaliser: float | None = None
+        # The converter's last labels on the device and on the host, which saves a wait for them.
+        self._labels: tuple[Array | None, Array | None] = (None, None)
 
     def anchors(self, input_size: Size) -> Array | None:
         return self.encoder.anchors
@@ -60,7 +63,10 @@ class SSDTrainChain(TrainChain[Targets]):
     def converter(self, batch: Sequence[Targets], device: object = None) -> tuple[Array, ...]:
         pixels, *targets = zip(*batch)
         imgs = stack_images(pixels, self.model.mean, self.device, self.encoder.frame)
-        return imgs, *(self.device.send(np.stack(column)) for column in targets)
+        columns = [np.stack(column) for column in targets]
+        sent = [self.device.send(column) for column in columns]
+        self._labels = (sent[1], columns[1])
+        return imgs, *sent
 
     def forward(self, imgs: Array, gt_mb_locs: Array, gt_mb_labels: Array) -> Variable:
         locs, confs = self.model(imgs)
@@ -71,22 +77,25 @@ class SSDTrainChain(TrainChain[Targets]):
     def multibox_loss(
         self, locs: Variable, confs: Variable, gt_mb_locs: Array, gt_mb_labels: Array
     ) -> Variable:
-        positive = gt_mb_labels > 0
-        rows = positive.nonzero()
-        chosen = (positive | _hard_negatives(confs.array, positive, self.k)).nonzero()
-        logits, labels = confs[chosen], gt_mb_labels[chosen]
+        sent, on_host = self._labels
+        positive = (on_host if gt_mb_labels is sent else to_cpu(gt_mb_labels)) > 0
+        rows = self.device.send(np.flatnonzero(positive))
+        negatives = _hard_negatives(confs.array, gt_mb_labels > 0, positive.sum(axis=1), self.k)
+        chosen = self.xp.sort(self.xp.concatenate([rows, negatives]))
+        logits, labels = confs.reshape(positive.size, -1)[chosen], gt_mb_labels.ravel()[chosen]
+        predicted, wanted = locs.reshape(-1, 4)[rows], gt_mb_locs.reshape(-1, 4)[rows]
         conf_errors = F.softmax_cross_entropy(logits, labels, reduce="no")
-        if self.box_loss == "giou" and len(rows[0]):
+        if self.box_loss == "giou" and len(rows):
             unit = self.xp.asarray(offset_scale(self.model))
-            iou, giou = _overlaps(locs[rows] * unit, gt_mb_locs[rows] * unit)
+            iou, giou = _overlaps(predicted * unit, wanted * unit)
             # A positive's target is its class with the weight IoU, and the background otherwise.
-            loc_errors, background_share = 1 - giou, self.xp.zeros(positive.shape, np.float32)
+            loc_errors, background_share = 1 - giou, self.xp.zeros(positive.size, np.float32)
             background_share[rows] = 1 - iou.array
             as_background = F.softmax_cross_entropy(logits, 0 * labels, reduce="no")
             conf_errors += (as_background - conf_errors) * background_share[chosen]
         else:
-            loc_errors = F.huber_loss(locs[rows], gt_mb_locs[rows], 1, "no")
-        normaliser = self._normaliser or self._mean_over_ranks(len(rows[0]))
+            loc_errors = F.huber_loss(predicted, wanted, 1, "no")
+        normaliser = self._normaliser or self._mean_over_ranks(len(rows))
         loc_loss, conf_loss = F.sum(loc_errors) / normaliser, F.sum(conf_errors) / normaliser
         chainer.report({"loss/loc": loc_loss, "loss/conf": conf_loss}, self)
         return self.alpha * loc_loss + conf_loss
@@ -112,14 +121,17 @@ def _overlaps(predicted: Variable, wanted: Array) -> tuple[Variable, Variable]:
     return iou, iou - 1 + union / hull
 
 
-def _hard_negatives(logits: Array, positive: Array, k: int) -> Array:
-    """A mask of each image's background anchors that look least like background."""
+def _hard_negatives(logits: Array, positive: Array, n_positive: Array, k: int) -> Array:
+    """The flat positions of each image's background anchors that look least like background.
+
+    `n_positive` is on the host, so the result's length is known without waiting for a GPU.
+    """
     xp = chainer.backend.get_array_module(logits)
     by_class = xp.ascontiguousarray(logits.transpose(2, 0, 1))  # Reduces faster than a short axis.
     top = by_class.max(axis=0)
     loss = xp.log(xp.exp(by_class - top).sum(axis=0)) + top - by_class[0]
     order = xp.argsort(xp.where(positive, np.float32(1), -loss), axis=1)
-    wanted = k * xp.maximum(positive.sum(axis=1), 1)
-    hard = xp.zeros_like(positive)
-    hard[xp.arange(len(order))[:, None], order] = xp.arange(order.shape[1]) < wanted[:, None]
-    return hard
+    n_anchors = order.shape[1]
+    wanted = np.minimum(k * np.maximum(n_positive, 1), n_anchors - n_positive)
+    ranks = xp.asarray(np.flatnonzero(np.arange(n_anchors) < wanted[:, None]))
+    return order.ravel()[ranks] + ranks // n_anchors * n_anchors

@@ -7,7 +7,7 @@ import chainer
 from chainer.training import Trainer
 from chainer.types import NdArray
 
-from chainer_det.kernels.cpu.elementwise import approach
+from chainer_det.kernels.many_arrays import approach
 
 
 class MovingAverage:
@@ -19,11 +19,13 @@ class MovingAverage:
 
     def update(self, iteration: int) -> None:
         rate = 1 - min(self._decay, (1 + iteration) / (10 + iteration))
+        pairs = []
         for name, array in self._arrays():
             if name in self._averages:
-                approach(self._averages[name], array, rate)
+                pairs.append((self._averages[name], array))
             else:
                 self._averages[name] = array.copy()
+        approach(pairs, rate)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable, Iterator
 
 import chainer
+import numpy as np
 
 from chainer_det.runtime.streams import seed_global_generators, stream
 
@@ -21,7 +22,7 @@ def trace_shapes(
     With `needs_all`, layers that only training uses are shaped too. Otherwise they can wait for
     the first update.
     """
-    seed_global_generators(stream(seed, "lazy weights"))
+    seed_global_generators(stream(seed, "lazy weights"), on_gpu=chain.xp is not np)
     # A model may work only in training mode. A real fault is raised again below.
     with contextlib.suppress(Exception):
         with chainer.using_config("train", False), chainer.no_backprop_mode():

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import logging
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +12,7 @@ from chainer.types import NdArray
 from chainer_det.config.kinds import Count, Positive
 from chainer_det.errors import Diverged
 from chainer_det.kernels.half import half_precision
+from chainer_det.kernels.many_arrays import all_finite, divide
 
 Method = Literal["dynamic", "adaptive"]
 
@@ -51,8 +51,7 @@ class Scaling(abc.ABC):
 
     def _overflowed(self, chain: chainer.Link, message: str, mend: str) -> bool:
         """Ends the run if that keeps happening."""
-        # One sum, and so one wait for a GPU. Zero times infinity is NaN.
-        overflowed = math.isnan(sum((grad * 0).sum() for grad in _gradients(chain)))
+        overflowed = not all_finite(_gradients(chain))
         self._n_skipped = self._n_skipped + 1 if overflowed else 0
         if self._n_skipped >= MAX_SKIPPED:
             raise Diverged(f"{message}, for {MAX_SKIPPED} iterations in a row; {mend}")
@@ -78,8 +77,7 @@ class LossScaling(Scaling):
             elif self._n_skipped == 1:
                 logger.warning(f"{message}, so this update is skipped; {mend}.")
             return False
-        for grad in _gradients(chain):
-            grad /= self.scale
+        divide(_gradients(chain), self.scale)
         self._n_sound += 1
         if self._dynamic and self._n_sound >= self._interval:
             self.scale, self._n_sound = 2 * self.scale, 0

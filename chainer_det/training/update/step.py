@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from typing import TypeVar
 
 import chainer
 import numpy as np
 
 from chainer_det.errors import Diverged, listing
+from chainer_det.kernels.many_arrays import to_floats
 from chainer_det.models.train_chain import converter_of
+from chainer_det.runtime.means import average_gradients
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Communicator, all_gather
 
-# From a batch and a device to the train chain's arguments.
+K = TypeVar("K")
 
 
 class Step:
@@ -31,7 +34,7 @@ class Step:
             if not math.isfinite(total):
                 self._raise_divergence(rank, values)
         report_means([values for _, values in everyone])
-        self._average_gradients()
+        average_gradients(self._chain, self._comm)
         self._reseed("update")  # Hooks that add noise must add the same on every rank.
 
     def _reseed(self, purpose: str, *position: int) -> None:
@@ -49,18 +52,6 @@ class Step:
             "The update was not applied. If these images are sound, lower optimizer.lr, "
             "add a Warmup, or add GradientClipping to `hooks`, and resume."
         )
-
-    def _average_gradients(self) -> None:
-        if self._comm.size == 1:
-            return
-        chain = self._chain
-        for param in chain.params(include_uninit=False):
-            # ChainerMN needs the same set of gradients on each rank, and contiguous ones.
-            if param.requires_grad and param.grad is None:
-                param.grad = chain.xp.zeros(param.shape, param.dtype)
-            elif param.requires_grad and not param.grad.flags.c_contiguous:
-                param.grad = chain.xp.ascontiguousarray(param.grad)
-        self._comm.multi_node_mean_grad(chain)
 
 
 def supervise(updater: chainer.training.Updater, comm: Communicator, seed: int) -> None:
@@ -99,10 +90,11 @@ def means(reports: list[dict[str, float]]) -> dict[str, float]:
     return {key: sum(values) / len(values) for key, values in columns.items()}
 
 
-def scalars_in(observation: Mapping[str, chainer.Variable | float]) -> dict[str, float]:
+def scalars_in(observation: Mapping[K, chainer.Variable | float]) -> dict[K, float]:
     values = {key: getattr(value, "array", value) for key, value in observation.items()}
-    return {
-        key: float(value)
+    scalars = {
+        key: value
         for key, value in values.items()
         if isinstance(value, int | float) or getattr(value, "ndim", None) == 0
     }
+    return dict(zip(scalars, to_floats(list(scalars.values()))))

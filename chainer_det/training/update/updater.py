@@ -23,6 +23,8 @@ from chainer_det.training.update.step import Step, report_means, scalars_in
 Precision = Literal["float32", "mixed16"]
 Decay = Annotated[float, Range("above 0 and below 1", 0, 1 - 1e-9, open_low=True)]
 
+_LOSS = object()  # A key under which the loss is read from a GPU together with the reports.
+
 
 class StandardUpdater(chainer.training.StandardUpdater):
     """Averages gradients and reported values over ranks, and stops at a non-finite loss.
@@ -111,8 +113,11 @@ class StandardUpdater(chainer.training.StandardUpdater):
         # The GPU is still at the backward pass; reading a value would wait for it.
         if chain.xp is not np and self._uploads_early:
             self.get_iterator("main").look_ahead(upload_early)
-        report_means(list(map(scalars_in, reports)))
-        return sum(map(float, losses)) / len(losses)
+        parts = [report | {_LOSS: loss.reshape(())} for report, loss in zip(reports, losses)]
+        values = list(map(scalars_in, parts))
+        loss = sum(part.pop(_LOSS) for part in values) / len(values)
+        report_means(values)
+        return loss
 
     def _backpropagate(self, chain: chainer.Link, batch: Batch) -> NdArray:
         scaling = self.scaling

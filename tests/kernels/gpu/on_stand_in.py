@@ -50,7 +50,7 @@ def library(monkeypatch):
 
 def n_cudnn_convolutions(monkeypatch, **settings):
     """Of a forward and a backward pass, whose results must be the CPU's."""
-    monkeypatch.setattr(gpu_settings, "current", gpu_settings.GPUSettings(**settings))
+    monkeypatch.setattr(gpu_settings, "_of_process", gpu_settings.GPUSettings(**settings))
     with use_kernels("fast"), ledger.recording() as entries:
         found = results(chainer.get_device("@cupy:0"))
     for ours, expected in zip(found, results(chainer.get_device("@numpy"))):
