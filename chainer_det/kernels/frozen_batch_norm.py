@@ -44,8 +44,11 @@ class FrozenBatchNormalization(FixedBatchNormalization):
         (gy,) = grads
         if not chainer.config.enable_backprop and gy.xp is not np and gy.array.itemsize <= 4:
             return (Variable(fixed_batch_norm_gradient(gy.array, gamma, var, self.eps)),)
-        scale = gamma * (1 / gy.xp.sqrt(var + self.eps))
-        if chainer.config.enable_backprop or not supported(gy.array):
-            return (gy * scale[:, None, None],)
-        zeros = np.zeros_like(scale)
-        return (Variable(to_nchw(channels.rescale(to_nhwc(gy.array), zeros, scale, zeros))),)
+        return (scale_channels(gy, gamma * (1 / gy.xp.sqrt(var + self.eps))),)
+
+
+def scale_channels(gy: Variable, scale: NdArray) -> Variable:
+    if chainer.config.enable_backprop or not supported(gy.array):
+        return gy * scale[:, None, None]
+    zeros = np.zeros_like(scale)
+    return Variable(to_nchw(channels.rescale(to_nhwc(gy.array), zeros, scale, zeros)))

@@ -143,6 +143,12 @@ def uses_fast_kernels() -> bool:
     return _kernels.get() == "fast"
 
 
+def may_fuse() -> bool:
+    """Whether functions may be merged: not while something watches them or changes them."""
+    is_watched = _observers.get() or _apply_wrapper.get() or chainer.get_function_hooks()
+    return uses_fast_kernels() and not is_watched
+
+
 @contextlib.contextmanager
 def observing_functions(callback: Observer) -> Iterator[None]:
     """Call `callback(node, inputs, outputs)` after each function that the calling thread applies.

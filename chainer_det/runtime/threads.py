@@ -81,6 +81,18 @@ def parallel_for(n_items: int, work: Work, min_items: int = 1) -> None:
             raise error
 
 
+def parallel_pieces(n_items: int, size: int, work: Work) -> None:
+    """Call `work(start, stop)` on pieces of `size` items. Each goes to whichever thread is free."""
+    starts = range(0, n_items, size)
+    waiting = iter(starts)
+
+    def take_pieces(*_: int) -> None:
+        for start in waiting:
+            work(start, min(start + size, n_items))
+
+    parallel_for(len(starts), take_pieces)
+
+
 def serial_blas() -> contextlib.AbstractContextManager[None]:
     """Keeps BLAS on one thread, for kernels that spread their products with `parallel_for`."""
     return blas.reserved_threads(1) if _budget.get() else contextlib.nullcontext()

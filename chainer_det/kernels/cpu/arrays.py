@@ -1,5 +1,8 @@
 """Memory layout, allocation and matrix products, as all kernels need them."""
 
+import ctypes
+import math
+
 import numpy as np
 
 from chainer_det.runtime.threads import parallel_for
@@ -35,12 +38,23 @@ def to_nchw(x: np.ndarray) -> np.ndarray:
 
 def empty(*shape: int) -> np.ndarray:
     """A float32 array that starts on a cache line."""
-    size = 1
-    for length in shape:
-        size *= length
+    size = math.prod(shape)
     block = np.empty(size + _CACHE_LINE, np.float32)
-    start = -block.ctypes.data // 4 % _CACHE_LINE
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) // 4 % _CACHE_LINE
     return block[start : start + size].reshape(shape)
+
+
+def round_up(length: int, multiple: int) -> int:
+    return length + -length % multiple
+
+
+def pad_channels(x: np.ndarray, multiple: int) -> np.ndarray:
+    """A dense array whose last axis is filled up with zeros."""
+    if x.shape[-1] % multiple == 0:
+        return dense(x)
+    padded = np.zeros((*x.shape[:-1], round_up(x.shape[-1], multiple)), x.dtype)
+    padded[..., : x.shape[-1]] = x
+    return padded
 
 
 def min_rows(row_length: int) -> int:

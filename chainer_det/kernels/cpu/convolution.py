@@ -1,13 +1,14 @@
 """2-D convolution of NHWC arrays with Chainer's OIHW filters, and both its gradients.
 
-Layers that Winograd's method does not suit are a matrix product of patches and filters, in blocks.
+Where Winograd's method does not suit, gradients are matrix products with patches, in blocks.
 """
 
 import numpy as np
 
 from chainer_det.boxes import Array, Pair
-from chainer_det.kernels.cpu import winograd
+from chainer_det.kernels.cpu import direct, winograd
 from chainer_det.kernels.cpu.arrays import dense, empty, matmul
+from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.cpu.jit import inline, kernel, pointer
 from chainer_det.kernels.window import Window
 from chainer_det.runtime.threads import parallel_for, serial_blas
@@ -15,29 +16,17 @@ from chainer_det.runtime.threads import parallel_for, serial_blas
 _BLOCK_VALUES = 1 << 17  # A block of patches that fits a core's cache.
 
 
-def convolve(x: Array, W: Array, b: Array | None, window: Window, out_size: Pair) -> Array:
-    with serial_blas():
-        if _suits_winograd(window, len(x), out_size, x.shape[3]):
-            return winograd.convolve(x, W, b, window.pad, window.dilate[0], out_size)
-        y = empty(len(x), *out_size, len(W))
-        rows, filters = y.reshape(-1, len(W)), _filter_rows(W).T
-        blocks = _blocks(len(rows), len(filters))
-
-        def run(start: int, stop: int) -> None:
-            for block in blocks[start:stop]:
-                matmul(_patches(x, window, out_size, block), filters, rows[block])
-                if b is not None:
-                    rows[block] += b
-
-        parallel_for(len(blocks), run)
-        return y
+def convolve(x: Array, W: Array, finish: Finish, window: Window, out_size: Pair) -> Array:
+    if _suits_winograd(window, len(x), out_size, x.shape[3]):
+        return winograd.convolve(x, W, finish, window.pad, window.dilate[0], out_size)
+    return direct.convolve(x, W, finish, window, out_size)
 
 
 def input_gradient(gy: Array, W: Array, window: Window, in_size: Pair) -> Array:
+    n_images, out_height, out_width, n_filters = gy.shape
+    if _suits_winograd(window, n_images, in_size, W.shape[1]):
+        return winograd.input_gradient(gy, W, window.pad, window.dilate[0], in_size)
     with serial_blas():
-        n_images, out_height, out_width, n_filters = gy.shape
-        if _suits_winograd(window, n_images, in_size, W.shape[1]):
-            return winograd.input_gradient(gy, W, window.pad, window.dilate[0], in_size)
         gx = empty(n_images, *in_size, W.shape[1])
         rows, filters = gy.reshape(-1, n_filters), _filter_rows(W)
         if window.is_pointwise():
@@ -59,10 +48,10 @@ def input_gradient(gy: Array, W: Array, window: Window, in_size: Pair) -> Array:
 
 
 def weight_gradient(x: Array, gy: Array, window: Window) -> Array:
+    out_size, n_filters, depth = (gy.shape[1], gy.shape[2]), gy.shape[3], x.shape[3]
+    if _suits_winograd(window, len(x), out_size, depth):
+        return winograd.weight_gradient(x, gy, window.pad, window.dilate[0])
     with serial_blas():
-        out_size, n_filters, depth = (gy.shape[1], gy.shape[2]), gy.shape[3], x.shape[3]
-        if _suits_winograd(window, len(x), out_size, depth):
-            return winograd.weight_gradient(x, gy, window.pad, window.dilate[0])
         rows = gy.reshape(-1, n_filters)
         blocks = _blocks(len(rows), window.size[0] * window.size[1] * depth)
         sums: dict[int, Array] = {}

@@ -1,20 +1,25 @@
 """3x3 convolution at stride 1 with a quarter of the multiplications: Winograd's F(4x4, 3x3).
 
-Tiles go through in blocks that stay in the cache. With many blocks, each thread takes whole
-ones; with few, the threads share each block's stages. `step` is the dilation.
+Transformed arrays are four times as large, so only the smaller operand is transformed as a whole.
+The other goes through in pieces that stay in the cache. `step` is the dilation.
 """
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu import winograd_transforms as transforms
-from chainer_det.kernels.cpu.arrays import dense, empty, min_rows
-from chainer_det.kernels.cpu.simd import LANES
-from chainer_det.runtime.threads import available_threads, parallel_for
+from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, pad_channels, round_up
+from chainer_det.kernels.cpu.finishing import Finish, Terms
+from chainer_det.kernels.cpu.jit import kernel, pointer
+from chainer_det.kernels.cpu.simd import LANES, PANEL, ROWS, multiply, store_block, zero_block
+from chainer_det.kernels.cpu.winograd_transforms import Spacing
+from chainer_det.runtime.threads import parallel_for, parallel_pieces
 
+_BLOCK = 48  # The rows of the products that are transformed back together. A multiple of ROWS.
+_BLOCK_PLANE = _BLOCK * PANEL + 16
+_GRADIENT_TILES = 256  # The tiles that are summed before the filters' gradient is transformed back.
 # With fewer tiles or channels than these, the transforms cost more than they save.
 MIN_TILES = 16
 MIN_CHANNELS = 16
@@ -26,142 +31,120 @@ def pays_off(n_images: int, out_size: Pair, in_channels: int, step: int) -> bool
     return n_tiles >= MIN_TILES and in_channels >= MIN_CHANNELS and fills_tiles
 
 
-def convolve(x: Array, W: Array, b: Array | None, pad: Pair, step: int, out_size: Pair) -> Array:
-    filters = _transformed_filters(W, flip=False).matrices.transpose(0, 2, 1)
-    return _convolve(x, filters, b, pad, step, out_size)[..., : len(W)]
+def convolve(x: Array, W: Array, finish: Finish, pad: Pair, step: int, out_size: Pair) -> Array:
+    return _convolve(x, dense(W), False, finish, pad, step, out_size)
 
 
 def input_gradient(gy: Array, W: Array, pad: Pair, step: int, in_size: Pair) -> Array:
-    filters = _transformed_filters(W, flip=True).matrices
     full_pad = (2 * step - pad[0], 2 * step - pad[1])
-    return _convolve(gy, filters, None, full_pad, step, in_size)[..., : W.shape[1]]
+    return _convolve(gy, dense(W), True, Finish(), full_pad, step, in_size)
 
 
 def weight_gradient(x: Array, gy: Array, pad: Pair, step: int) -> Array:
-    n_in, n_out = x.shape[3], gy.shape[3]
-    x, gy = _pad_to_lanes(x, 3), _pad_to_lanes(gy, 3)
-    depth, n_filters = x.shape[3], gy.shape[3]
-    blocks = _blocks(_tiles(*gy.shape[:3], step), _block_size(depth, n_filters))
-    sums: dict[int, _Planes] = {}
+    gW = empty(gy.shape[3], x.shape[3], 3, 3)
+    x, gy = pad_channels(x, PANEL), pad_channels(gy, LANES)
+    all_tiles = _tiles(*gy.shape[:3], step)
+    length = -(-len(all_tiles) // -(-len(all_tiles) // _GRADIENT_TILES))
+    inputs, grads = (_Planes(length, a.shape[3], in_panels=True) for a in (x, gy))
+    filters, n_blocks = _rows(len(gW), 1), -(-len(gW) // _BLOCK)
+    rows = filters // PANEL * grads.panel + filters % PANEL
 
-    def accumulate(start: int, stop: int) -> None:
-        total = sums[start] = _Planes(n_filters, depth)
-        inputs, grads = _Planes(len(blocks[0]), depth), _Planes(len(blocks[0]), n_filters)
-        for index in range(start, stop):
-            add_block(blocks[index], inputs, grads, total.matrices, index == start)
-
-    def add_block(tiles: Array, inputs: _Planes, grads: _Planes, total: Array, first: bool) -> None:
+    def add(tiles: Array, is_first: bool) -> None:
         def transform(i: int, j: int) -> None:
-            scratch = empty(36 * max(depth, n_filters))
-            transforms.transform_input(x, tiles[i:j], *pad, step, *inputs.from_row(i), scratch)
+            scratch = empty(36 * max(x.shape[3], gy.shape[3]))
+            transforms.transform_input(x, tiles[i:j], pad, step, *inputs.from_row(i), scratch)
             transforms.transform_output_gradient(gy, tiles[i:j], step, *grads.from_row(i), scratch)
 
-        def multiply(i: int, j: int) -> None:
-            left = grads.matrices[:, : len(tiles)].transpose(0, 2, 1)
-            right = inputs.matrices[:, : len(tiles)]
-            if first:
-                np.matmul(left[i:j], right[i:j], out=total[i:j])
-                return
-            group = min_rows(n_filters * depth)
-            for start in range(i, j, group):
-                planes = slice(start, min(start + group, j))
-                total[planes] += left[planes] @ right[planes]
+        def compute(i: int, j: int) -> None:
+            operands = (*grads.from_row(0), rows, *inputs.from_row(0), len(tiles))
+            _add_filter_gradient(*operands, i, j, is_first, gW, *_scratch(), empty(9 * PANEL))
 
-        parallel_for(len(tiles), transform, min_rows(36 * depth))
-        parallel_for(36, multiply)
+        parallel_for(len(tiles), transform, min_rows(36 * (x.shape[3] + gy.shape[3])))
+        parallel_pieces(n_blocks * x.shape[3] // PANEL, n_blocks, compute)
 
-    _over_blocks(len(blocks), accumulate)
-    total, *others = (sums[start] for start in sorted(sums))
-    for other in others:
-        total.matrices += other.matrices
-    gW = empty(n_filters, depth, 3, 3)
-
-    def finish(i: int, j: int) -> None:
-        transforms.transform_filter_gradient(*total.from_row(i), gW[i:j], empty(36 * depth))
-
-    parallel_for(n_filters, finish, min_rows(36 * depth))
-    return dense(gW[:n_out, :n_in])
+    for start in range(0, len(all_tiles), length):
+        add(all_tiles[start : start + length], start == 0)
+    return gW
 
 
 class _Planes:
-    """36 matrices, spaced so that their rows do not all fall into one cache set."""
+    """36 matrices, spaced so that neither they nor their rows all fall into one cache set.
 
-    def __init__(self, n_rows: int, depth: int) -> None:
-        self.depth = depth
-        self.plane = -(-n_rows * depth // 1024) * 1024 + 80
+    A product that sums over the rows reads them best `in_panels`, each of which is contiguous.
+    """
+
+    def __init__(self, n_rows: int, depth: int, in_panels: bool = False) -> None:
+        if in_panels:
+            self.row_length, self.panel = PANEL, n_rows * PANEL
+            size = round_up(depth, PANEL) * n_rows
+        else:
+            self.row_length, self.panel = depth + 16 if depth % 64 == 0 else depth, PANEL
+            size = n_rows * self.row_length
+        self.plane = round_up(size, 1024) + 80
         self.values = empty(36 * self.plane)
-        planes = self.values.reshape(36, self.plane)
-        self.matrices = planes[:, : n_rows * depth].reshape(36, n_rows, depth)
 
-    def from_row(self, row: int) -> tuple[Array, int]:
-        return self.values[row * self.depth :], self.plane
+    def from_row(self, row: int) -> tuple[Array, Spacing]:
+        return self.values[row * self.row_length :], (self.plane, self.row_length, self.panel)
 
 
 def _convolve(
-    x: Array, filters: Array, b: Array | None, pad: Pair, step: int, out_size: Pair
+    x: Array, W: Array, backward: bool, finish: Finish, pad: Pair, step: int, out_size: Pair
 ) -> Array:
-    x = _pad_to_lanes(x, 3)
-    _, depth, n_filters = filters.shape
-    bias = np.zeros(n_filters, np.float32) if b is None else _pad_to_lanes(b, 0)
-    y = empty(len(x), *out_size, n_filters)
-    blocks = _blocks(_tiles(len(x), *out_size, step), _block_size(depth, n_filters))
+    depth, n_out = x.shape[3], W.shape[1 if backward else 0]
+    x, tiles = pad_channels(x, LANES), _tiles(len(x), *out_size, step)
+    y, terms = empty(len(x), *out_size, round_up(n_out, LANES)), finish.terms(n_out)
+    n_panels, plane = -(-n_out // PANEL), depth * PANEL + 16
 
-    def run(start: int, stop: int) -> None:
-        inputs, products = _Planes(len(blocks[0]), depth), _Planes(len(blocks[0]), n_filters)
-        for tiles in blocks[start:stop]:
-            run_block(tiles, inputs, products)
+    def transform_filters(start: int, stop: int, filters: Array) -> Array:
+        for panel, out in zip(range(start, stop), filters):
+            transforms.transform_filters(W, backward, panel, out, plane, empty(18 * LANES))
+        return filters
 
-    def run_block(tiles: Array, inputs: _Planes, products: _Planes) -> None:
-        def transform_input(i: int, j: int) -> None:
-            scratch = empty(36 * depth)
-            transforms.transform_input(x, tiles[i:j], *pad, step, *inputs.from_row(i), scratch)
+    def transform_input(start: int, stop: int, out: Array, spacing: Spacing) -> None:
+        scratch = empty(36 * x.shape[3])
+        transforms.transform_input(x, tiles[start:stop], pad, step, out, spacing, scratch)
 
-        def multiply(i: int, j: int) -> None:
-            rows = (slice(i, j), slice(len(tiles)))
-            np.matmul(inputs.matrices[rows], filters[i:j], out=products.matrices[rows])
+    def compute(inputs: _Planes, own: Array, filters: Array, first_panel: int) -> None:
+        operands = (inputs.values, inputs.plane, _rows(len(own), inputs.row_length), filters, depth)
+        _compute_outputs(*operands, own, step, first_panel, terms, y, *_scratch())
 
-        def transform_output(i: int, j: int) -> None:
-            scratch = empty(36 * n_filters)
-            transforms.transform_output(*products.from_row(i), bias, tiles[i:j], step, y, scratch)
+    def compute_panel(start: int, stop: int) -> None:
+        compute(all_inputs, tiles, transform_filters(start, stop, empty(1, 36 * plane)), start)
 
-        parallel_for(len(tiles), transform_input, min_rows(36 * depth))
-        parallel_for(36, multiply)
-        parallel_for(len(tiles), transform_output, min_rows(36 * n_filters))
+    def compute_tiles(start: int, stop: int) -> None:
+        inputs = _Planes(stop - start, x.shape[3])
+        transform_input(start, stop, *inputs.from_row(0))
+        compute(inputs, tiles[start:stop], all_filters, 0)
 
-    _over_blocks(len(blocks), run)
-    return y
-
-
-def _transformed_filters(W: Array, flip: bool) -> _Planes:
-    W = _pad_to_lanes(_pad_to_lanes(W, 0), 1)
-    n_filters, depth = W.shape[:2]
-    filters = _Planes(n_filters, depth)
-
-    def transform(i: int, j: int) -> None:
-        transforms.transform_filters(W[i:j], flip, *filters.from_row(i), empty(36 * depth))
-
-    parallel_for(n_filters, transform, min_rows(36 * depth))
-    return filters
-
-
-def _over_blocks(n_blocks: int, run: Callable[[int, int], None]) -> None:
-    """Give threads whole blocks if that balances well. If not, `run` splits each block."""
-    n_threads = available_threads()
-    if n_blocks % n_threads == 0 or n_blocks >= 6 * n_threads:
-        parallel_for(n_blocks, run)
+    if _has_few_tiles(len(tiles), n_out):
+        all_inputs = _Planes(len(tiles), x.shape[3])
+        parallel_for(
+            len(tiles),
+            lambda i, j: transform_input(i, j, *all_inputs.from_row(i)),
+            min_rows(36 * depth),
+        )
+        parallel_pieces(n_panels, 1, compute_panel)
     else:
-        run(0, n_blocks)
+        all_filters = empty(n_panels, 36 * plane)
+        parallel_for(
+            n_panels, lambda i, j: transform_filters(i, j, all_filters[i:j]), min_rows(36 * plane)
+        )
+        parallel_pieces(len(tiles), _BLOCK, compute_tiles)
+    return y[..., :n_out]
 
 
-def _block_size(depth: int, n_filters: int) -> int:
-    """Tiles in a block. Each block reads all filters, so wide layers get longer blocks."""
-    return max(96, min(depth, n_filters))
+def _has_few_tiles(n_tiles: int, n_filters: int) -> bool:
+    return n_tiles <= n_filters
 
 
-def _blocks(tiles: Array, size: int) -> list[Array]:
-    """Nearly equal blocks, the longest first, and an even number of them if more than one."""
-    n_blocks = -(-len(tiles) // size)
-    return np.array_split(tiles, n_blocks + n_blocks % 2 if n_blocks > 1 else 1)
+def _scratch() -> tuple[Array, Array]:
+    return empty(36 * _BLOCK_PLANE), empty(36 * LANES)
+
+
+@functools.lru_cache(maxsize=256)
+def _rows(n_rows: int, row_length: int) -> Array:
+    """Where each row starts. The spare rows of the last block repeat the last one."""
+    return np.minimum(np.arange(round_up(n_rows, ROWS)), n_rows - 1) * row_length
 
 
 @functools.lru_cache(maxsize=64)
@@ -179,7 +162,76 @@ def _tiles(n_images: int, height: int, width: int, step: int) -> Array:
     return np.stack(grid, axis=-1).reshape(-1, 3)
 
 
-def _pad_to_lanes(array: Array, axis: int) -> Array:
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, -array.shape[axis] % LANES)
-    return dense(np.pad(array, widths) if widths[axis][1] else array)
+@kernel
+def _compute_outputs(
+    inputs: Array,
+    plane: int,
+    rows: Array,
+    filters: Array,
+    depth: int,
+    tiles: Array,
+    step: int,
+    first_panel: int,
+    terms: Terms,
+    y: Array,
+    products: Array,
+    scratch: Array,
+) -> None:
+    """For these tiles, and the panels of output channels that `filters` holds."""
+    a, b, c, starts = pointer(inputs), pointer(filters), pointer(products), pointer(rows)
+    filter_plane = filters.shape[1] // 36
+    for first in range(0, len(tiles), _BLOCK):
+        own = tiles[first : first + _BLOCK]
+        for panel in range(len(filters)):
+            for position in range(36):
+                along_a = (position * plane, 1)
+                along_b = ((36 * panel + position) * filter_plane, PANEL)
+                for row in range(0, len(own), ROWS):
+                    block = multiply(
+                        zero_block(), a, starts, first + row, along_a, b, along_b, depth
+                    )
+                    store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
+            channel = (first_panel + panel) * PANEL
+            transforms.transform_output(
+                c, _BLOCK_PLANE, own, step, channel, terms, y, pointer(scratch)
+            )
+
+
+@kernel
+def _add_filter_gradient(
+    grads: Array,
+    grad_spacing: Spacing,
+    rows: Array,
+    inputs: Array,
+    input_spacing: Spacing,
+    n_tiles: int,
+    start: int,
+    stop: int,
+    is_first: bool,
+    gW: Array,
+    products: Array,
+    scratch: Array,
+    taps: Array,
+) -> None:
+    """The parts from `start` to `stop`. Each is a block of filters and a panel of their inputs."""
+    a, b, c, starts = pointer(grads), pointer(inputs), pointer(products), pointer(rows)
+    (n_filters, depth), result, found = gW.shape[:2], pointer(gW), pointer(taps)
+    for part in range(start, stop):
+        panel, number = divmod(part, -(-n_filters // _BLOCK))
+        first, channel = number * _BLOCK, panel * PANEL
+        n_rows = min(_BLOCK, n_filters - first)
+        for position in range(36):
+            along_a = (position * grad_spacing[0], PANEL)
+            along_b = (position * input_spacing[0] + panel * input_spacing[2], PANEL)
+            for row in range(0, n_rows, ROWS):
+                block = multiply(zero_block(), a, starts, first + row, along_a, b, along_b, n_tiles)
+                store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
+        for row in range(n_rows):
+            transforms.transform_filter_gradient(
+                c, _BLOCK_PLANE, row * PANEL, pointer(scratch), found
+            )
+            for lane in range(min(PANEL, depth - channel)):
+                at = 9 * ((first + row) * depth + channel + lane)
+                for tap in range(9):
+                    value = found[tap * PANEL + lane]
+                    result[at + tap] = value if is_first else result[at + tap] + value

@@ -1,16 +1,17 @@
 """The transforms of Winograd's F(4x4, 3x3), in Lavin and Gray's notation.
 
-A transformed array has 36 planes, one per position in a 6x6 tile, each of (rows, channels) and
-`plane` values apart. Channel counts are multiples of `LANES`. `tiles` holds the image, top and
-left of each output tile; `step` is the dilation. `scratch` has 36 * channels values, and
-holds a tile between the transform of its columns and that of its rows.
+A transformed array has 36 planes, one for each position in a 6x6 tile, with a row for each tile.
+Channel counts are multiples of `LANES`. `tiles` holds the image, top and left of each output tile;
+`step` is the dilation. `scratch` holds a tile between the transforms of its columns and its rows.
 """
 
-from chainer_det.boxes import Array
+from chainer_det.boxes import Array, Pair
+from chainer_det.kernels.cpu.finishing import Terms, open_terms, store_finished
 from chainer_det.kernels.cpu.jit import Pointer, inline, kernel, pointer
-from chainer_det.kernels.cpu.simd import LANES, Vector, load, store, zero
+from chainer_det.kernels.cpu.simd import LANES, PANEL, Vector, gather, load, store, zero
 
 Vectors = tuple[Vector, ...]
+Spacing = tuple[int, int, int]  # From one plane to the next, from row to row, and panel to panel.
 
 
 @inline
@@ -85,22 +86,20 @@ def _inside(origin: int, step: int, length: int) -> tuple[int, int]:
     return (step - 1 - origin) // step, (length - origin + step - 1) // step
 
 
+@inline
+def _place(spacing: Spacing, row: int, channel: int) -> int:
+    return row * spacing[1] + channel // PANEL * spacing[2] + channel % PANEL
+
+
 @kernel
 def transform_input(
-    x: Array,
-    tiles: Array,
-    pad_y: int,
-    pad_x: int,
-    step: int,
-    out: Array,
-    plane: int,
-    scratch: Array,
+    x: Array, tiles: Array, pad: Pair, step: int, out: Array, spacing: Spacing, scratch: Array
 ) -> None:
     _, height, width, depth = x.shape
     image, result, partial = pointer(x), pointer(out), pointer(scratch)
-    stride = step * width * depth
+    plane, stride = spacing[0], step * width * depth
     for tile in range(len(tiles)):
-        top, left = tiles[tile, 1] - pad_y, tiles[tile, 2] - pad_x
+        top, left = tiles[tile, 1] - pad[0], tiles[tile, 2] - pad[1]
         first, rows_end = _inside(top, step, height)
         for j in range(6):
             column = left + j * step
@@ -116,36 +115,43 @@ def transform_input(
         for i in range(6):
             for c in range(0, depth, LANES):
                 row = _b_transposed(_load6(partial, 6 * i * depth + c, depth))
-                _store_all(result, 6 * i * plane + tile * depth + c, plane, row)
+                _store_all(result, 6 * i * plane + _place(spacing, tile, c), plane, row)
 
 
-@kernel
+@inline
 def transform_output(
-    products: Array, plane: int, bias: Array, tiles: Array, step: int, y: Array, scratch: Array
+    products: Pointer,
+    plane: int,
+    tiles: Array,
+    step: int,
+    channel: int,
+    terms: Terms,
+    y: Array,
+    partial: Pointer,
 ) -> None:
+    """One panel of the output's channels, from `channel` on."""
     _, height, width, depth = y.shape
-    source, image, partial, offset = pointer(products), pointer(y), pointer(scratch), pointer(bias)
+    image, finish = pointer(y), open_terms(terms)
     for tile in range(len(tiles)):
         top, left = tiles[tile, 1], tiles[tile, 2]
-        for j in range(6):
-            for c in range(0, depth, LANES):
-                column = _a_transposed(_load6(source, j * plane + tile * depth + c, 6 * plane))
-                _store_all(partial, j * depth + c, 6 * depth, column)
-        n_columns = _inside(left, step, width)[1]
-        for i in range(min(4, _inside(top, step, height)[1])):
-            at = ((tiles[tile, 0] * height + top + i * step) * width + left) * depth
-            for c in range(0, depth, LANES):
-                row = _a_transposed(_load6(partial, 6 * i * depth + c, depth))
+        n_rows, n_columns = _inside(top, step, height)[1], _inside(left, step, width)[1]
+        for c in range(0, min(PANEL, depth - channel), LANES):
+            for j in range(6):
+                column = _a_transposed(_load6(products, j * plane + tile * PANEL + c, 6 * plane))
+                _store_all(partial, j * LANES, 6 * LANES, column)
+            for i in range(min(4, n_rows)):
+                at = ((tiles[tile, 0] * height + top + i * step) * width + left) * depth
+                row = _a_transposed(_load6(partial, 6 * i * LANES, LANES))
                 for j in range(4):
                     if j < n_columns:
-                        store(image, at + j * step * depth + c, row[j] + load(offset, c))
+                        store_finished(image, at + j * step * depth, channel + c, row[j], finish)
 
 
 @kernel
 def transform_output_gradient(
-    gy: Array, tiles: Array, step: int, out: Array, plane: int, scratch: Array
+    gy: Array, tiles: Array, step: int, out: Array, spacing: Spacing, scratch: Array
 ) -> None:
-    _, height, width, depth = gy.shape
+    (_, height, width, depth), plane = gy.shape, spacing[0]
     image, result, partial = pointer(gy), pointer(out), pointer(scratch)
     for tile in range(len(tiles)):
         top, left = tiles[tile, 1], tiles[tile, 2]
@@ -160,44 +166,48 @@ def transform_output_gradient(
         for i in range(6):
             for c in range(0, depth, LANES):
                 row = _a(_pixels4(partial, 4 * i * depth + c, depth, 0, 4))
-                _store_all(result, 6 * i * plane + tile * depth + c, plane, row)
+                _store_all(result, 6 * i * plane + _place(spacing, tile, c), plane, row)
 
 
 @kernel
-def transform_filters(filters: Array, flip: bool, out: Array, plane: int, scratch: Array) -> None:
-    """`filters` is (outputs, inputs, 3, 3); each plane of `out` is (outputs, inputs)."""
-    n_filters, depth = filters.shape[:2]
-    source, result, partial = pointer(filters), pointer(out), pointer(scratch)
-    taps = 18 * depth
-    for k in range(n_filters):
-        for tap in range(9):
-            at = 9 * k * depth + (8 - tap if flip else tap)
-            for c in range(depth):
-                partial[taps + tap * depth + c] = source[at + 9 * c]
-        for j in range(3):
-            for c in range(0, depth, LANES):
-                column = _g(_load3(partial, taps + j * depth + c, 3 * depth))
-                _store_all(partial, j * depth + c, 3 * depth, column)
-        for i in range(6):
-            for c in range(0, depth, LANES):
-                row = _g(_load3(partial, 3 * i * depth + c, depth))
-                _store_all(result, 6 * i * plane + k * depth + c, plane, row)
+def transform_filters(
+    W: Array, backward: bool, panel: int, out: Array, plane: int, scratch: Array
+) -> None:
+    """One panel of outputs: each plane of `out` is (inputs, PANEL).
+
+    For the `backward` pass, inputs and outputs change places, and the filters are turned around.
+    """
+    source, result, partial = pointer(W), pointer(out), pointer(scratch)
+    n_out, depth, along, across = W.shape[0], W.shape[1], 9, 9 * W.shape[1]
+    if backward:
+        n_out, depth, along, across = depth, n_out, across, along
+    first = panel * PANEL
+    for c in range(depth):
+        for lane in range(0, PANEL, LANES):
+            at = c * along + (first + lane) * across
+            taps, step = (at + 8, -1) if backward else (at, 1)
+            n_lanes = n_out - first - lane
+            for j in range(3):
+                column = (
+                    gather(source, taps + j * step, across, n_lanes),
+                    gather(source, taps + (j + 3) * step, across, n_lanes),
+                    gather(source, taps + (j + 6) * step, across, n_lanes),
+                )
+                _store_all(partial, j * LANES, 3 * LANES, _g(column))
+            for i in range(6):
+                row = _g(_load3(partial, 3 * i * LANES, LANES))
+                _store_all(result, 6 * i * plane + c * PANEL + lane, plane, row)
 
 
-@kernel
-def transform_filter_gradient(products: Array, plane: int, out: Array, scratch: Array) -> None:
-    n_filters, depth = out.shape[:2]
-    source, result, partial = pointer(products), pointer(out), pointer(scratch)
-    taps = 18 * depth
-    for k in range(n_filters):
+@inline
+def transform_filter_gradient(
+    products: Pointer, plane: int, at: int, partial: Pointer, taps: Pointer
+) -> None:
+    """For one filter and a panel of its inputs. `taps` becomes (9, PANEL)."""
+    for c in range(0, PANEL, LANES):
         for j in range(6):
-            for c in range(0, depth, LANES):
-                column = _g_transposed(_load6(source, j * plane + k * depth + c, 6 * plane))
-                _store_all(partial, j * depth + c, 6 * depth, column)
+            column = _g_transposed(_load6(products, j * plane + at + c, 6 * plane))
+            _store_all(partial, j * LANES, 6 * LANES, column)
         for i in range(3):
-            for c in range(0, depth, LANES):
-                row = _g_transposed(_load6(partial, 6 * i * depth + c, depth))
-                _store_all(partial, taps + 3 * i * depth + c, depth, row)
-        for c in range(depth):
-            for tap in range(9):
-                result[9 * (k * depth + c) + tap] = partial[taps + tap * depth + c]
+            row = _g_transposed(_load6(partial, 6 * i * LANES, LANES))
+            _store_all(taps, 3 * i * PANEL + c, PANEL, row)

@@ -13,6 +13,7 @@ import numpy as np
 from chainer_det.boxes import Array
 from chainer_det.config.kinds import Range
 from chainer_det.errors import UserError, listing
+from chainer_det.kernels.fused import can_fuse, fused_layer
 from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.inputs import IMAGENET_MEAN, IMAGENET_STD
 from chainer_det.models.layers.batch_norm import FixedStatisticsBatchNorm, set_trainable
@@ -42,8 +43,27 @@ class _ConvNorm(chainer.Chain):
         for param in self.bn.params():
             set_trainable(param, not frozen_bn)
 
-    def forward(self, x: chainer.Variable) -> chainer.Variable:
-        return self.bn(self.conv(x))
+    def forward(
+        self,
+        x: chainer.Variable,
+        relu: bool = False,
+        shortcut: chainer.Variable | None = None,
+        filters: chainer.Variable | None = None,
+    ) -> chainer.Variable:
+        """`filters` stand in for the convolution's own."""
+        conv, norm = self.conv, self.bn
+        is_fixed = isinstance(norm, FixedStatisticsBatchNorm) or not chainer.config.train
+        if is_fixed and can_fuse(x, conv, norm):
+            return fused_layer(
+                x, conv.W if filters is None else filters, conv, norm, shortcut, relu
+            )
+        h = (
+            conv(x)
+            if filters is None
+            else F.convolution_2d(x, filters, None, conv.stride, conv.pad)
+        )
+        h = norm(h) if shortcut is None else norm(h) + shortcut
+        return F.relu(h) if relu else h
 
 
 class _Block(chainer.Chain):
@@ -65,10 +85,10 @@ class _Block(chainer.Chain):
                 self.downsample = unit(n_in, self.n_out, 1, stride)
 
     def forward(self, x: chainer.Variable) -> chainer.Variable:
-        h = self.conv2(F.relu(self.conv1(x)))
+        h, last = self.conv1(x, relu=True), self.conv2
         if hasattr(self, "conv3"):
-            h = self.conv3(F.relu(h))
-        return F.relu(h + (self.downsample(x) if hasattr(self, "downsample") else x))
+            h, last = self.conv2(h, relu=True), self.conv3
+        return last(h, relu=True, shortcut=self.downsample(x) if hasattr(self, "downsample") else x)
 
 
 class _Stage(chainer.ChainList):
@@ -150,7 +170,7 @@ class _ResNet(Backbone, chainer.Chain):
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
         # Scaling the filters is cheaper than scaling the images.
         filters = self.conv1.conv.W * self.xp.asarray(1 / IMAGENET_STD[None])
-        h = F.relu(self.conv1.bn(F.convolution_2d(x, filters, stride=2, pad=3)))
+        h = self.conv1(x, relu=True, filters=filters)
         maps = [F.max_pooling_2d(h, 3, 2, 1, cover_all=False)]
         for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
             maps.append(layer(maps[-1]))

@@ -13,7 +13,7 @@ from chainer.functions.pooling.max_pooling_nd import MaxPoolingND
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from chainer_det.kernels.cpu import convolution, winograd
+from chainer_det.kernels.cpu import convolution, direct, winograd
 from tests.kernels.support import (
     compare,
     fast_kernels_for,
@@ -32,7 +32,7 @@ LINEAR = methods("forward", LinearFunction, LinearGradData, LinearGradWeight)
 
 
 @settings(max_examples=150)
-@given(maps(), st.sampled_from([1, 5, 16]), pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 3),
+@given(maps(), st.sampled_from([1, 5, 16, 53]), pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 3),
        st.booleans(), st.booleans(), layouts, threads)  # fmt: skip
 def test_convolution(x, n_out, size, stride, pad, dilate, bias, cover_all, layout, n_threads):
     assume(all(n + 2 * p > d * (k - 1) for n, p, d, k in zip(x[2:], pad, dilate, size)))
@@ -46,13 +46,15 @@ def test_convolution(x, n_out, size, stride, pad, dilate, bias, cover_all, layou
 
 
 @settings(max_examples=100)
-@given(maps(sides=(1, 30)), st.sampled_from([1, 5, 16]), pairs(0, 7), st.sampled_from([1, 1, 2, 6]),
-       st.sampled_from([1, 7, 1000]), layouts, threads)  # fmt: skip
-def test_winograd(x, n_out, pad, dilate, block_size, layout, n_threads):
+@given(maps(sides=(1, 30)), st.sampled_from([1, 5, 16, 53]), pairs(0, 7), st.sampled_from([1, 1, 2, 6]),
+       st.booleans(), st.sampled_from([7, 256]), layouts, threads)  # fmt: skip
+def test_winograd(x, n_out, pad, dilate, few_tiles, n_summed, layout, n_threads):
     assume(all(n + 2 * p > 2 * dilate for n, p in zip(x[2:], pad)))
     with (
         mock.patch.object(winograd, "pays_off", lambda *_: True),
-        mock.patch.object(winograd, "_block_size", lambda *_: block_size),
+        mock.patch.object(winograd, "_has_few_tiles", lambda *_: few_tiles),
+        mock.patch.object(winograd, "_GRADIENT_TILES", n_summed),
+        mock.patch.object(direct, "convolve", side_effect=AssertionError("not Winograd")),
         mock.patch.object(convolution, "_filter_rows", side_effect=AssertionError("not Winograd")),
         mock.patch.object(convolution, "_patches", side_effect=AssertionError("not Winograd")),
     ):

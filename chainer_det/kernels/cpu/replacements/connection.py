@@ -12,6 +12,7 @@ from chainer.functions.connection.linear import LinearFunction, LinearGradData, 
 from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import convolution
 from chainer_det.kernels.cpu.arrays import dense, matmul, to_nchw, to_nhwc
+from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.cpu.replacements.supported import (
     Inputs,
     Outputs,
@@ -42,10 +43,8 @@ def _float16_in_float32(method: Callable[..., Outputs]) -> Callable[..., Outputs
 def convolution_2d(node: Convolution2DFunction, x: Array, W: Array, b: Array | None) -> Outputs:
     if not supported(x, W, b):
         return NotImplemented
-    out_size = node._get_out_size(x.shape, W.shape)
-    return (
-        to_nchw(convolution.convolve(to_nhwc(x), W, b, window_of(node, W.shape[2:]), out_size)),
-    )
+    window, out_size = window_of(node, W.shape[2:]), node._get_out_size(x.shape, W.shape)
+    return (to_nchw(convolution.convolve(to_nhwc(x), W, Finish(bias=b), window, out_size)),)
 
 
 @_float16_in_float32
