@@ -19,6 +19,25 @@ FCIS = "chainercv/experimental/links/model/fcis"
 FLOAT16_HEADER = r"""
 float16_header = '#include <cupy/float16.cuh>\\n' if _cupy_major >= 14 else ''
 """
+LAZY = "from chainer._lazy import Lazy"
+LAZY_SPECIAL = "special = Lazy('scipy.special')"
+LAZY_TESTING = """\
+def __getattr__(name):
+    if name not in ('product', 'product_dict', 'run_module'):
+        raise AttributeError(name)
+    import chainer.testing
+    return getattr(chainer.testing, name)
+
+"""
+# Importing ChainerCV used to make `chainer.testing` available.
+LAZY_SUBMODULE = """
+
+def __getattr__(name):
+    if name != 'testing':
+        raise AttributeError("module 'chainer' has no attribute %r" % name)
+    import chainer.testing
+    return chainer.testing
+"""
 
 EDITS = (
     # pkg_resources has left setuptools, and numpy.distutils NumPy. The checks that used them
@@ -113,9 +132,51 @@ EDITS = (
         Edit(f"chainercv/datasets/ade20k/ade20k_{name}_dataset.py", "is 'auto'", "== 'auto'")
         for name in ("test_image", "semantic_segmentation")
     ),
+    # SciPy, pytest and Matplotlib took half of the import time, so they wait until they are used.
+    *(
+        Edit(f"chainer/{name}.py", rf"(?m)^    {statement}$", f"    {LAZY}; {assignment}")
+        for name, statement, assignment in (
+            *(
+                (f"functions/math/{name}", "from scipy import special", LAZY_SPECIAL)
+                for name in ("erfinv", "erfcinv", "erfcx", "log_ndtr", "ndtri")
+            ),
+            (
+                "functions/math/sparse_matmul",
+                "from scipy import sparse",
+                "sparse = Lazy('scipy.sparse')",
+            ),
+            ("datasets/svhn", "from scipy import io", "io = Lazy('scipy.io')"),
+            ("distributions/multivariate_normal", "import scipy.linalg", "scipy = Lazy('scipy')"),
+        )
+    ),
+    Edit(
+        "chainercv/extensions/vis_report/detection_vis_report.py",
+        r"import matplotlib  # NOQA",
+        f"{LAZY}; Lazy('matplotlib')",
+    ),
+    Edit(
+        "chainercv/utils/testing/parameterized.py",
+        r"from chainer import testing",
+        f"{LAZY}; testing = Lazy('chainer.testing')",
+    ),
+    Edit("chainercv/utils/testing/__init__.py", r"(from chainer\.testing .*\n){3}", LAZY_TESTING),
+    Edit("chainer/__init__.py", r"\Z", LAZY_SUBMODULE),
 )
 
 NEW_FILES = {
+    "chainer/_lazy.py": """\
+import importlib.util
+
+
+class Lazy:
+    def __init__(self, name):
+        if importlib.util.find_spec(name.partition('.')[0]) is None:
+            raise ImportError(name)
+        self._name = name
+
+    def __getattr__(self, attribute):
+        return getattr(importlib.import_module(self._name), attribute)
+""",
     "chainer/testing/_requirements.py": """\
 from importlib import metadata
 

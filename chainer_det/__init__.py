@@ -6,6 +6,8 @@ The entry points load on first use, so importing the package imports neither Cha
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from chainer_det.errors import unsupported_system
+
 if TYPE_CHECKING:
     from chainer_det.build.trainer import build_trainer
     from chainer_det.evaluation.scoring import evaluate
@@ -28,6 +30,8 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
+    if (name in _HOMES or name == "data") and (problem := unsupported_system()):
+        raise ImportError(problem)
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     if name == "data":

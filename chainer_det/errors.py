@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import os
+import platform
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -49,3 +51,10 @@ def listing(items: Iterable[object], limit: int = 5) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def unsupported_system() -> str | None:
+    """Workers, locks and signals need a POSIX system."""
+    if hasattr(os, "fork"):
+        return None
+    return f"chainer_det needs Linux, and this is {platform.system()}. On Windows, use WSL 2."

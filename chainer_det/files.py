@@ -66,6 +66,10 @@ def read_text(path: Path, limit_mb: int, encoding: str | None = None) -> str:
     return decode(read_bytes(path, limit_mb), path, encoding)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
 def partial_name(path: Path) -> Path:
     """Where `path` is written until it is whole."""
     name = os.fsencode(path.name)

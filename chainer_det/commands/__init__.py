@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import errno
+import gc
 import importlib.util
 import logging
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from chainer_det import __version__
 from chainer_det.commands import (
@@ -23,7 +24,7 @@ from chainer_det.commands import (
     train,
     tune,
 )
-from chainer_det.errors import RunError, UserError
+from chainer_det.errors import RunError, UserError, unsupported_system
 from chainer_det.runtime.allocator import keep_freed_memory
 from chainer_det.runtime.console import discard_output, open_missing_streams
 from chainer_det.runtime.failure import end_job, guard_job
@@ -40,6 +41,7 @@ _COMMANDS = {
     "list": listing,
     "info": info,
 }
+_WITHOUT_RANKS = ("convert", "list", "info")
 _EXHAUSTED = {
     errno.EMFILE: "raise `ulimit -n`, or lower data.workers",
     errno.ENOSPC: "the disk is full",
@@ -54,15 +56,22 @@ _SAVING_MEMORY = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 2 a mistake of the user's, 1 a failed run."""
     open_missing_streams()
+    if problem := unsupported_system():
+        print(f"error: {problem}", file=sys.stderr)
+        return 2
     args = _parse(sys.argv[1:] if argv is None else list(argv))
     # With --json, everything else goes to standard error, prints of the user's own code too.
     args.stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr if getattr(args, "json", False) else sys.stdout):
         _show_messages()
         try:
-            guard_job()
+            if args.command not in _WITHOUT_RANKS:
+                guard_job()
             keep_freed_memory()
-            _require_chainer()
+            with _collecting_no_garbage():
+                _require_chainer()
+                if args.command not in _WITHOUT_RANKS:
+                    importlib.import_module("chainer_det.registry")
             return _COMMANDS[args.command].run(args) or 0
         except KeyboardInterrupt:
             return end_job("Interrupted.", 128 + signal.SIGINT)
@@ -133,6 +142,20 @@ def _show_messages() -> None:
     logger.propagate = False
     if hasattr(sys.stdout, "reconfigure"):  # A class name must not crash a plain terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """What the first imports make stays until exit, so searching it again and again is wasted."""
+    if "chainer" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _require_chainer() -> None:

@@ -18,6 +18,7 @@ from chainer_det.build.context import Context
 from chainer_det.build.datasets import saved_image_rule
 from chainer_det.build.model import build_model
 from chainer_det.config.checker import check
+from chainer_det.config.components import components_in
 from chainer_det.config.inheritance import bundled_configs, is_path, load_tree, with_path
 from chainer_det.config.kinds import NameOrPath
 from chainer_det.config.tree import Place, Section
@@ -30,7 +31,7 @@ from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.thresholds import Threshold, Thresholds, ThresholdSetting
 from chainer_det.inference.weights import Weights
 from chainer_det.inference.without_run import complete, fill_in_training_keys
-from chainer_det.kernels.plug import Kernels, use_kernels
+from chainer_det.kernels.plug import Kernels, use_kernels, without_random_weights
 from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of
 from chainer_det.models.tiled import in_tiles
 from chainer_det.registry import SLOTS
@@ -269,7 +270,10 @@ def open_detector(
     device = select_device(setting, comm)
     context = Context(comm, device, label_names=tuple(info["label_names"]))
     generator_state = np.random.get_state()
-    with use_kernels(kernels, n_threads):
+    # A user's own component may draw arrays that it does not save.
+    is_ours = all(part.built_in for part in components_in([node]))
+    drawing = without_random_weights() if is_ours else contextlib.nullcontext()
+    with use_kernels(kernels, n_threads), drawing:
         model = build_model(node, context)
     np.random.set_state(generator_state)
     loaded.load_into(model, context.label_names)

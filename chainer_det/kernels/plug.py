@@ -33,6 +33,7 @@ from chainer.functions.pooling.max_pooling_nd import MaxPoolingND, MaxPoolingNDG
 from chainer.functions.pooling.roi_average_align_2d import ROIAverageAlign2D
 from chainer.functions.pooling.roi_pooling_2d import ROIPooling2D
 from chainer.functions.pooling.unpooling_2d import Unpooling2D, Unpooling2DGrad
+from chainer.initializers import Normal
 from chainer.optimizer_hooks import GradientClipping, WeightDecay
 from chainer.optimizers.adam import AdamRule
 from chainer.optimizers.corrected_momentum_sgd import CorrectedMomentumSGDRule
@@ -128,6 +129,7 @@ _MATRIX_PRODUCTS: tuple[tuple[_Owner, str], ...] = (
 )
 
 _kernels: PerThread[Kernels] = PerThread("stock")
+_draws_weights = PerThread(True)
 _observers: PerThread[tuple[Observer, ...]] = PerThread(())
 _apply_wrapper: PerThread[ApplyWrapper | None] = PerThread(None)
 
@@ -164,6 +166,13 @@ def observing_functions(callback: Observer) -> Iterator[None]:
 def wrapping_functions(wrapper: ApplyWrapper) -> Iterator[None]:
     """In the calling thread, `node.apply(inputs)` becomes `wrapper(apply, node, inputs)`."""
     with _apply_patch, _apply_wrapper.set(wrapper):
+        yield
+
+
+@contextlib.contextmanager
+def without_random_weights() -> Iterator[None]:
+    """In the calling thread, weights that would be drawn are zeros. For a model to be loaded."""
+    with _drawing_patch, _draws_weights.set(False):
         yield
 
 
@@ -219,5 +228,13 @@ def _with_wrapper_and_observers(stock_apply: Apply) -> Apply:
     return apply
 
 
+def _unless_switched_off(draw: _Method) -> _Method:
+    def method(initializer: Normal, array: np.ndarray) -> object:
+        return draw(initializer, array) if _draws_weights.get() else array.fill(0)
+
+    return method
+
+
+_drawing_patch = SharedChange(lambda: _patch(Normal, "__call__", _unless_switched_off))
 _kernel_patches = SharedChange(_patch_kernels)
 _apply_patch = SharedChange(lambda: _patch(FunctionNode, "apply", _with_wrapper_and_observers))

@@ -1,7 +1,9 @@
 """The ranks of a job. One process is a world of size one, and needs no MPI."""
 
+import ctypes
 import os
 from collections.abc import Callable
+from importlib import metadata
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
@@ -84,6 +86,11 @@ def start_mpi() -> ModuleType:
     # MPICH would abort under Open MPI's launcher, before it could be asked anything.
     if under_open_mpi() and "MPICH" in (mpi_library() or ""):
         raise _mismatch(size)
+    # So would the `mpi` extra's under PMIx, which it was built without.
+    if "PMIX_RANK" in os.environ and "PMI_SIZE" not in os.environ and _has_mpich_wheel():
+        raise _mismatch(size)
+    # Loader workers are forked, at which libfabric's EFA provider would otherwise abort.
+    os.environ.setdefault("FI_EFA_FORK_SAFE", "1")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -102,7 +109,18 @@ def under_open_mpi() -> bool:
     return "OMPI_COMM_WORLD_SIZE" in os.environ
 
 
+def _has_mpich_wheel() -> bool:
+    return "MPICH" in (mpi_library() or "") and any(metadata.distributions(name="mpich"))
+
+
 def _mismatch(size: int) -> UserError:
+    if "SLURM_STEP_NUM_TASKS" in os.environ and not under_open_mpi():
+        return UserError(
+            f"Slurm started {size} tasks, but each believes it is alone: srun did not connect "
+            f"them in a way that mpi4py's library ({mpi_library()}) understands.\n"
+            "Use `srun --mpi=pmi2` with the `mpi` extra or another MPICH, and `--mpi=pmix` with "
+            "Open MPI. In a shell from `srun --pty`, `unset SLURM_STEP_NUM_TASKS` to run alone."
+        )
     return UserError(
         f"The launcher started {size} processes, but each believes it is alone: this mpiexec "
         f"does not match mpi4py's library ({mpi_library()}).\n"
@@ -149,10 +167,21 @@ def create_communicator(name: str = "auto", on_gpu: bool = False) -> Communicato
         raise UserError(f"several GPUs need NCCL, which the cuda extras install: {nccl}")
     if name not in _communicators:
         world = start_mpi().COMM_WORLD
+        if name == "flat" and world.size > 1 and _mpi_refuses_gpu_memory():
+            raise UserError(
+                f"the communicator flat hands GPU memory to MPI, and {mpi_library()} cannot take "
+                "that here; use auto or non_cuda_aware"
+            )
         import chainermn
 
         _communicators[name] = chainermn.create_communicator(name, mpi_comm=world)
     return _communicators[name]
+
+
+def _mpi_refuses_gpu_memory() -> bool:
+    """MPICH and Open MPI can be asked. Any other library is trusted."""
+    ask = getattr(ctypes.CDLL(start_mpi().__file__), "MPIX_Query_cuda_support", None)
+    return ask is not None and not ask()
 
 
 def all_gather(comm: Communicator, value: T) -> list[T]:

@@ -10,6 +10,7 @@ from chainer_det.data.annotations import Annotations
 from chainer_det.data.checking.findings import MAX_ERRORS_SHOWN, N_EXAMPLES, Findings
 from chainer_det.data.images import VERSION_1_FORMATS, ImageRule, Probe, probe
 from chainer_det.data.pixel_range import PixelRange
+from chainer_det.data.scan_cache import remembered
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 
@@ -48,7 +49,25 @@ def check_images(
     annotations: Annotations, rule: ImageRule, skip_bad: bool
 ) -> tuple[Annotations, list[Levels]]:
     """Fill in unknown sizes. Bad files and sizes that disagree are all listed in one error."""
+    files = annotations.files.tolist()
+    sizes, readable, levels, findings = remembered(
+        ("images", annotations.sources[0], files[0], rule, skip_bad),
+        files,
+        annotations.sizes.tobytes(),
+        lambda: _open_all(annotations, rule, skip_bad),
+    )
+    for finding in findings:
+        annotations.findings.add(finding.kind, finding.examples, finding.count)
+    annotations = replace(annotations, sizes=sizes)
+    return (annotations if readable.all() else annotations.only_images(readable)), levels
+
+
+def _open_all(
+    annotations: Annotations, rule: ImageRule, skip_bad: bool
+) -> tuple[np.ndarray, np.ndarray, list[Levels], Findings]:
+    """Each image's size and whether it is readable, and what the decoded ones hold."""
     sizes, readable = annotations.sizes.copy(), np.ones(len(annotations.files), bool)
+    findings = Findings()
     bad, resized, levels = [], [], []
     step, n_deep = math.ceil(len(sizes) / N_SAMPLED), 0
     for index in progress(range(len(sizes)), "Checking images"):
@@ -68,11 +87,11 @@ def check_images(
             try:
                 values = probe(file, rule, decode=True).values
             except UserError as error:
-                annotations.findings.add("images that are damaged inside", [str(error)])
+                findings.add("images that are damaged inside", [str(error)])
         if values is not None:
             levels.append(Levels.of(file, values))
         for loss in found.losses:
-            annotations.findings.add(loss, [file])
+            findings.add(loss, [file])
         if all(sizes[index]) and tuple(sizes[index]) != found.size:
             resized.append(_describe_mismatch(annotations, index, found))
         sizes[index] = found.size
@@ -86,9 +105,8 @@ def check_images(
         raise UserError("\n".join([title, *bad, *resized]))
     if resized:
         raise UserError("\n".join(resized))
-    annotations.findings.add(SKIPPED, bad[:N_EXAMPLES], len(bad))
-    annotations = replace(annotations, sizes=sizes)
-    return (annotations.only_images(readable) if bad else annotations), levels
+    findings.add(SKIPPED, bad[:N_EXAMPLES], len(bad))
+    return sizes, readable, levels, findings
 
 
 def report_lost_content(levels: list[Levels], pixel_range: PixelRange, findings: Findings) -> None:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from chainer_det.data.dataset import DetectionDataset
+from chainer_det.data.scan_cache import remembered
 
 # Roboflow exports `photo.jpg` as `photo_jpg.rf.<hash>.jpg`, once for each augmented version.
 _ROBOFLOW_NAME = re.compile(r"(.+?)[._-]rf[._-](?:[0-9a-f]{32}|(?<=\.rf\.)\w+)")
@@ -18,6 +19,11 @@ def files_of(dataset: DetectionDataset) -> list[str | None]:
 
 def picture_numbers(files: Sequence[str | None]) -> list[int]:
     """For each file, the position of the first that shows the same picture."""
+    named = [file or "" for file in files]
+    return remembered(("copies", named[:1], named[-1:]), named, None, lambda: _compare(files))
+
+
+def _compare(files: Sequence[str | None]) -> list[int]:
     first = list(range(len(files)))
 
     def root(i: int) -> int:

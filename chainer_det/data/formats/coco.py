@@ -1,7 +1,7 @@
 """COCO: one JSON file for all images."""
 
+import itertools
 import os
-from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Unpack
@@ -14,7 +14,7 @@ from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.checking.cleaning import EMPTY, SIZE_ZERO
 from chainer_det.data.checking.findings import ErrorList, Findings
-from chainer_det.data.formats.coco_boxes import Annotation, Id, read_box
+from chainer_det.data.formats.coco_boxes import Annotation, Id, is_plain, plain_boxes, read_box
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, require_folder
 from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.formats.parsing.numbers import optional_number
@@ -128,26 +128,25 @@ def _read_boxes(
     entries: list[Annotation], path: Path, box_format: BoxFormat | None, findings: Findings
 ) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the usable entries, and for each its corners, area and two flags."""
-    lines, values, errors = array("i"), array("d"), ErrorList()
-    is_xyxy, source = box_format == "xyxy" if box_format else None, str(path)
-    for line, entry in enumerate(entries):
-        where = f"{source}: annotations[{line}]"
-        try:
+    is_xyxy, errors = box_format == "xyxy" if box_format else None, ErrorList()
+    values = np.zeros((len(entries), 7))
+    # Nearly all entries are plain, and a file may have millions.
+    usable = np.fromiter(map(is_plain, entries), bool, len(entries)) & (not is_xyxy)
+    values[usable, :5] = plain_boxes(list(itertools.compress(entries, usable.tolist())))
+    for line in np.flatnonzero(~usable).tolist():
+        entry, where = entries[line], f"{path}: annotations[{line}]"
+        with errors.collecting():
             box = read_box(entry, is_xyxy, where, findings)
-        except UserError as error:
-            errors.messages.append(str(error))
-            continue
-        if box is None:
-            findings.add(EMPTY, [where])
-        elif entry.image_id is None or entry.category_id is None:
-            findings.add("boxes without an image_id or a category_id dropped", [where])
-        else:
-            lines.append(line)
-            values.extend((*box.corners, box.area, box.difficult, box.crowd))
+            if box is None:
+                findings.add(EMPTY, [where])
+            elif entry.image_id is None or entry.category_id is None:
+                findings.add("boxes without an image_id or a category_id dropped", [where])
+            else:
+                values[line], usable[line] = (*box.corners, *box[1:]), True
     errors.raise_any()
-    if entries and not lines:
+    if entries and not usable.any():
         raise UserError(f"{path}: no annotation has a `bbox` and a `category_id`")
-    return np.array(lines, np.int32), np.array(values).reshape(-1, 7)
+    return np.flatnonzero(usable).astype(np.int32), values if usable.all() else values[usable]
 
 
 def _file_name(image: _Image, path: Path) -> str:

@@ -1,10 +1,12 @@
 """One COCO annotation's box and flags, as different tools write them."""
 
+import itertools
 import math
 from typing import NamedTuple, cast
 
 import hotcoco
 import msgspec
+import numpy as np
 
 from chainer_det.data.checking.findings import Findings
 from chainer_det.data.formats.parsing.geometry import (
@@ -59,10 +61,6 @@ class Box(NamedTuple):
 
 def read_box(entry: Annotation, is_xyxy: bool | None, where: str, findings: Findings) -> Box | None:
     """None if the annotation has no geometry. `is_xyxy` is None unless the config says."""
-    if _is_plain(entry) and not is_xyxy:  # Nearly all are, and a file may have millions.
-        x, y, width, height = cast(Corners, entry.bbox)
-        area = optional_number(entry.area) or math.nan
-        return Box((x, y, x + width, y + height), area, False, False)
     corners = _written_corners(entry, is_xyxy, where)
     if corners is None:
         corners = _around_segmentation(entry.segmentation, where)
@@ -92,14 +90,26 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, findings: Find
     return Box(corners, optional_number(entry.area) or math.nan, difficult, crowd)
 
 
-def _is_plain(entry: Annotation) -> bool:
-    """Whether it has four numbers, and nothing that changes what they mean."""
-    bbox = entry.bbox
+def plain_boxes(entries: list[Annotation]) -> np.ndarray:
+    """The corners and the area of each entry that `is_plain`, as `read_box` would give them."""
+    numbers = itertools.chain.from_iterable(cast(Corners, entry.bbox) for entry in entries)
+    corners = np.fromiter(numbers, float, 4 * len(entries)).reshape(-1, 4)
+    corners[:, 2:] += corners[:, :2]
+    area = np.fromiter((entry.area or 0 for entry in entries), float, len(entries))
+    return np.column_stack([corners, np.where((area != 0) & (abs(area) < 1e300), area, np.nan)])
+
+
+def is_plain(entry: Annotation) -> bool:
+    """Whether it has its ids and four numbers, and nothing that changes what they mean."""
+    bbox, area = entry.bbox, entry.area
     return (
         type(bbox) is tuple
         and len(bbox) == 4
         and None not in bbox
         and entry.bbox_mode is None
+        and entry.image_id is not None
+        and entry.category_id is not None
+        and (type(area) is float or area is None or (type(area) is int and abs(area) < 1e300))
         and not (entry.iscrowd or entry.is_crowd or entry.ignore or entry.difficult)
         and not (entry.attributes or entry.rotation or entry.angle or entry.score)
     )

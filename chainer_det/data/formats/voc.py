@@ -8,7 +8,7 @@ from typing import Unpack
 
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
-from chainer_det.data.annotations import AnnotationList
+from chainer_det.data.annotations import AnnotationList, Annotations
 from chainer_det.data.checking.cleaning import SIZE_ZERO
 from chainer_det.data.checking.findings import ErrorList, Findings
 from chainer_det.data.formats.parsing.finding_files import (
@@ -41,6 +41,7 @@ from chainer_det.data.formats.parsing.numbers import (
 )
 from chainer_det.data.formats.parsing.xml_tree import Element, read_xml
 from chainer_det.data.masks.label_images import VOC_FOLDER
+from chainer_det.data.scan_cache import remembered
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.progress import progress
 
@@ -78,29 +79,41 @@ class VOC(AnnotatedImages):
         if not names:
             raise UserError(f"{xml_folder}: holds no XML file")
 
-        gathered, errors = AnnotationList(), ErrorList()
-        described: dict[str, Path] = {}
-        for name in progress(
-            _listed(split_list, names, encoding) if split_list else names, "Reading"
-        ):
-            with errors.collecting():
-                path = xml_folder / name
-                tree = _read_annotation(path, encoding)
-                file = _find_image(image_folder, name[:-4], tree)
-                if described.setdefault(file, path) != path:
-                    raise UserError(f"{path}: describes {file}, and so does {described[file]}")
-                size = _size(path, tree, gathered.findings)
-                _add_objects(gathered, gathered.add_image(file, name[:-4], path, size), path, tree)
-        errors.raise_any()
-        if not split_list:
-            files = (os.path.join(image_folder.folder, file) for file in image_folder.files)
-            unlabelled = [file for file in files if file not in described]
-            gathered.findings.add(
-                "images without an XML file left out", unlabelled, len(unlabelled)
-            )
-        annotations = gathered.finish()
-        annotations.first_pixel = 1
+        annotations = remembered(
+            ("VOC", xml_folder, image_folder.folder, split_list),
+            [*(f"{xml_folder}/{name}" for name in names), *filter(None, [split_list])],
+            (encoding, image_folder.files),
+            lambda: _read_all(xml_folder, names, split_list, image_folder, encoding),
+        )
         super().__init__(annotations, **options)
+
+
+def _read_all(
+    xml_folder: Path,
+    names: list[str],
+    split_list: Path | None,
+    image_folder: ImageFolder,
+    encoding: str | None,
+) -> Annotations:
+    gathered, errors = AnnotationList(), ErrorList()
+    described: dict[str, Path] = {}
+    for name in progress(_listed(split_list, names, encoding) if split_list else names, "Reading"):
+        with errors.collecting():
+            path = xml_folder / name
+            tree = _read_annotation(path, encoding)
+            file = _find_image(image_folder, name[:-4], tree)
+            if described.setdefault(file, path) != path:
+                raise UserError(f"{path}: describes {file}, and so does {described[file]}")
+            size = _size(path, tree, gathered.findings)
+            _add_objects(gathered, gathered.add_image(file, name[:-4], path, size), path, tree)
+    errors.raise_any()
+    if not split_list:
+        files = (os.path.join(image_folder.folder, file) for file in image_folder.files)
+        unlabelled = [file for file in files if file not in described]
+        gathered.findings.add("images without an XML file left out", unlabelled, len(unlabelled))
+    annotations = gathered.finish()
+    annotations.first_pixel = 1
+    return annotations
 
 
 def _find_xml_folder(root: Path) -> Path:

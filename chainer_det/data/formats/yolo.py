@@ -24,8 +24,11 @@ from chainer_det.data.formats.parsing.numbers import number
 from chainer_det.data.formats.yolo_description import CLASS_LISTS, SPLITS, Description
 from chainer_det.data.images import SUFFIXES, has_common_suffix
 from chainer_det.data.masks.outlines import OutlineList
+from chainer_det.data.scan_cache import remembered
 from chainer_det.errors import UserError, listing
 from chainer_det.runtime.progress import progress
+
+_ORPHANS = "these label files have no image; add them, or set `skip_bad_images: true`:"
 
 
 class YOLO(AnnotatedImages):
@@ -44,29 +47,34 @@ class YOLO(AnnotatedImages):
             dict.fromkeys(f for entry in entries for f in _images_in(entry, path, findings))
         )
         labels = _LabelFiles(listed)
-        files = _without_strays(listed, labels, findings)
-        outlines = OutlineList() if options.get("masks") is True else None
-        rows = _LabelRows(gathered, len(names), description.has_keypoints, outlines)
-        for file, id in zip(progress(files, "Reading"), _unique_ids(files)):
-            with errors.collecting():
-                label_file = labels.find(file)
-                image = gathered.add_image(file, id, label_file or file)
-                if label_file:
-                    rows.add(image, label_file)
-                else:
-                    findings.add("images without a label file, taken as empty", [file])
-        errors.raise_any()
-        if not labels.used and os.path.exists(listed[0]):
-            raise UserError(
-                f"{path}: no image of {split!r} has a label file; "
-                f"expected {label_folders(Path(listed[0]).parent)[0] / Path(listed[0]).stem}.txt"
-            )
-        orphans = labels.unused() if all(entry.is_dir() for entry in entries) else []
-        if orphans and not options.get("skip_bad_images"):
-            title = "these label files have no image; add them, or set `skip_bad_images: true`:"
-            raise UserError("\n".join([title, *orphans]))
-        findings.add("label files without an image skipped", orphans, len(orphans))
-        super().__init__(rows.finish(), **options)
+
+        def read() -> Annotations:
+            files = _without_strays(listed, labels, findings)
+            outlines = OutlineList() if options.get("masks") is True else None
+            rows = _LabelRows(gathered, len(names), description.has_keypoints, outlines)
+            for file, id in zip(progress(files, "Reading"), _unique_ids(files)):
+                with errors.collecting():
+                    label_file = labels.find(file)
+                    image = gathered.add_image(file, id, label_file or file)
+                    if label_file:
+                        rows.add(image, label_file)
+                    else:
+                        findings.add("images without a label file, taken as empty", [file])
+            errors.raise_any()
+            if not labels.used and os.path.exists(listed[0]):
+                raise UserError(
+                    f"{path}: no image of {split!r} has a label file; "
+                    f"expected {label_folders(Path(listed[0]).parent)[0] / Path(listed[0]).stem}.txt"
+                )
+            orphans = labels.unused() if all(entry.is_dir() for entry in entries) else []
+            if orphans and not options.get("skip_bad_images"):
+                raise UserError("\n".join([_ORPHANS, *orphans]))
+            findings.add("label files without an image skipped", orphans, len(orphans))
+            return rows.finish()
+
+        settings = (listed, entries, names, description.has_keypoints, options, findings)
+        annotations = remembered(("YOLO", path, split), labels.candidates(), settings, read)
+        super().__init__(annotations, **options)
 
 
 def label_folders(folder: Path) -> list[Path]:
@@ -85,6 +93,11 @@ class _LabelFiles:
         self.used: set[Path] = set()
         self._image_stems = {os.path.splitext(image)[0] for image in images}
         self._folders: dict[Path, dict[str, list[Path]]] = {}
+
+    def candidates(self) -> list[Path]:
+        """Every file that `find` could return."""
+        folders = map(Path, sorted({os.path.dirname(stem) for stem in self._image_stems}))
+        return [f for folder in folders for group in self._by_stem(folder).values() for f in group]
 
     def find(self, image: str) -> Path | None:
         folder, stem = Path(image).parent, Path(image).stem

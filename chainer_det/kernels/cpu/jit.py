@@ -13,10 +13,14 @@ from typing import Protocol, TypeVar
 import numba
 from llvmlite import ir
 from numba.core.base import BaseContext
+from numba.core.caching import Cache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
+from numba.core.runtime import rtsys
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
+
+from chainer_det.files import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., object])
 # What a Numba intrinsic returns: its signature, and the function that emits its LLVM code.
@@ -52,6 +56,7 @@ def kernel(function: Function) -> Function:
     if numba.config.DISABLE_JIT or not _enable_caching(compiled):
         return compiled
     compile_or_load = compiled.compile
+    compiled._cache.load_overload = functools.partial(_load, compiled._cache)
     lock = Path(compiled._cache.cache_path, f"{function.__module__}.{function.__name__}.lock")
 
     def compile_in_turn(signature: tuple[numba.types.Type, ...]) -> Callable[..., object]:
@@ -65,6 +70,14 @@ def kernel(function: Function) -> Function:
 
     compiled.compile = compile_in_turn
     return compiled
+
+
+def _load(cache: Cache, signature: object, context: BaseContext) -> object:
+    """As Numba does, which first takes half a second to import what only compiling needs."""
+    rtsys.initialize(context)
+    with contextlib.suppress(OSError):
+        return cache._load_overload(signature, context)
+    return None
 
 
 @functools.cache
@@ -81,9 +94,7 @@ def _enable_caching(compiled: Dispatcher) -> bool:
     preferred = numba.config.CACHE_DIR
     if not preferred and Path(__file__).parents[3].name in ("site-packages", "dist-packages"):
         # Files there would outlive `pip uninstall`, and then hide an editable install.
-        preferred = Path(
-            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "numba"
-        )
+        preferred = cache_folder() / "numba"
     if _cache_in(compiled, preferred):
         return True
     folder = Path(tempfile.gettempdir(), f"chainer_det-kernels-{os.getuid()}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import chainer
 import numpy as np
 
-from chainer_det.boxes import Array
+from chainer_det.boxes import Array, Size
 from chainer_det.errors import UserError
 from chainer_det.models.inputs import IMAGENET_MEAN, run_on_zeros
 from chainer_det.models.weights import timm
@@ -21,6 +21,7 @@ class Backbone:
     strides: tuple[int, ...]
     widths: tuple[int, ...]
     mean: Array = IMAGENET_MEAN
+    rounds_up = False  # Whether a map's sides are the image's over the stride, rounded up.
     # The Hugging Face repository that each name for `pretrained` stands for.
     published_weights: dict[str, str] = {}
 
@@ -54,6 +55,13 @@ def feature_maps(backbone: chainer.Link, min_stride: int, size: int = 128) -> Fe
         )
     first = sum(stride < min_stride for stride in strides)
     return FeatureMaps(first, strides[first:], widths[first:])
+
+
+def map_sizes(backbone: chainer.Link, size: Size) -> list[Size]:
+    """For an image of `size`. Unless the backbone declares them, it is run once."""
+    if isinstance(backbone, Backbone) and backbone.rounds_up:
+        return [(-(-size[0] // stride), -(-size[1] // stride)) for stride in backbone.strides]
+    return [h.shape[2:] for h in run_on_zeros(backbone, 1, 3, *size)]
 
 
 def input_mean(backbone: chainer.Link) -> Array:

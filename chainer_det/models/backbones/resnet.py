@@ -103,7 +103,7 @@ class _Stage(chainer.ChainList):
 class _ResNet(Backbone, chainer.Chain):
     depths: tuple[int, int, int, int]
     bottleneck = False
-    strides = (4, 8, 16, 32)
+    strides, rounds_up = (4, 8, 16, 32), True
 
     def __init__(
         self, frozen_bn: bool = False, frozen_stages: Stages = 0, rescale_filters: bool = False

@@ -20,6 +20,7 @@ from chainer_det.models.backbones.base import (
     feature_maps,
     input_mean,
     load_backbone_weights,
+    map_sizes,
 )
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import fit_inside, resized, run_on_zeros, stack_images
@@ -96,9 +97,6 @@ class SSDPrediction(DetectorModel, ssd.SSD):
             results.append(found.clipped(size) if self.clips_boxes else found)
         return results
 
-    def _shape_lazy_parameters(self) -> None:
-        self.multibox(run_on_zeros(self.extractor, 1, 3, *frame_of(self)))
-
 
 def frame_of(model: ssd.SSD) -> Size:
     """The height and width of the network's input."""
@@ -112,7 +110,7 @@ class _OnVGG16(SSDPrediction):
     def __init__(self, n_fg_class: Count, pretrained: NameOrPath | None = None) -> None:
         super().__init__(n_fg_class=n_fg_class)
         self.mean = self.mean.astype(np.float32)  # Integers would make the input float64.
-        self._shape_lazy_parameters()
+        self.multibox(run_on_zeros(self.extractor, 1, 3, *frame_of(self)))
         if pretrained:
             self.load_pretrained(pretrained)
 
@@ -199,7 +197,7 @@ class SSD(SSDPrediction):
         place_anchors(
             self, [Level(grid, np.divide(frame, grid), cell.shapes) for grid, cell in cells]
         )
-        self._shape_lazy_parameters()
+        self.multibox(extractor.shape_extra_layers())
         if pretrained:
             self.load_pretrained(pretrained)
 
@@ -230,13 +228,21 @@ class _Extractor(chainer.Chain):
             self.base = backbone
             self.pyramid = TopDown(strides, widths, pyramid_channels) if pyramid_channels else None
             self.extra = chainer.ChainList()
-        self.grids = [h.shape[2:] for h in run_on_zeros(self, 1, 3, *frame)]
+        self._widths = [pyramid_channels or width for width in widths]
+        self.grids = map_sizes(backbone, frame)[self._first_map :]
         init = chainer.initializers.HeNormal()
         while max(self.grids[-1]) > 2:
             narrow = L.Convolution2D(max(channels // 2, 1), 1, initialW=init)
             halve = L.Convolution2D(channels, 3, stride=2, pad=1, initialW=init)
             self.extra.append(chainer.Sequential(narrow, F.relu, halve, F.relu))
             self.grids.append(tuple((n + 1) // 2 for n in self.grids[-1]))
+
+    def shape_extra_layers(self) -> list[Array]:
+        """Returns a map of one cell for each level, which is enough to shape lazy parameters."""
+        maps = [self.xp.zeros((1, width, 1, 1), np.float32) for width in self._widths]
+        for layer in self.extra:
+            maps.append(layer(maps[-1]).array)
+        return maps
 
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
         return self.on_top_of(self.base(x))

@@ -1,0 +1,76 @@
+"""Remembers what a scan of many files found, in the user's cache folder, until a file changes."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import PIL
+
+from chainer_det.files import cache_folder
+
+T = TypeVar("T")
+File = str | bytes | Path
+
+MIN_FILES = 2000  # Fewer are scanned in about a second.
+SETTLING_SECONDS = 2  # Some file systems round times so far that a second change may not show.
+
+
+def remembered(name: object, files: Sequence[File], settings: object, scan: Callable[[], T]) -> T:
+    """`scan()`, which must depend only on `files` and on the `repr` of `settings`.
+
+    Each `name` has one entry, so the cache does not grow as a dataset is edited.
+    """
+    if len(files) < MIN_FILES:
+        return scan()
+    started, states = time.time(), _states(files)
+    key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), states.tobytes())
+    path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:64] == key + _digest(entry[64:]):
+            return pickle.loads(entry[64:])
+    result = scan()
+    if states[:, 0].max() / 1e9 < started - SETTLING_SECONDS:
+        content = pickle.dumps(result)
+        with contextlib.suppress(OSError):  # A full or read-only home only costs time.
+            _write(path, key + _digest(content) + content)
+    return result
+
+
+def _states(files: Iterable[File]) -> np.ndarray:
+    """The time of the last change comes first. Unlike that of modification, no tool can set it."""
+    states = []
+    for file in files:
+        try:
+            found = os.stat(file)
+            states.append((found.st_ctime_ns, found.st_mtime_ns, found.st_size))
+        except (OSError, ValueError):
+            states.append((0, 0, -1))
+    return np.array(states, np.float64).reshape(-1, 3)
+
+
+def _digest(*parts: str | bytes) -> bytes:
+    return hashlib.sha256(b"".join(hashlib.sha256(os.fsencode(p)).digest() for p in parts)).digest()
+
+
+@functools.cache
+def _version() -> bytes:
+    """Other code may read the same files differently."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return _digest(PIL.__version__, np.__version__, *(file.read_bytes() for file in sources))
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Under a name of its own at first, since several ranks may write at once."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, "entry").write_bytes(content)
+        os.replace(Path(folder, "entry"), path)
