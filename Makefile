@@ -1,9 +1,10 @@
 PYTHON ?= python3
 CUDA ?= cuda13
+STAND_IN ?= ../shared/tools/cupy_on_cpu
 BIN := .venv/bin
 INSTALL_INPUTS := pyproject.toml setup.py $(wildcard build_support/*.py)
 
-.PHONY: demo test test-cuda lint
+.PHONY: demo test test-cuda test-stand-in lint
 
 demo: .venv/.installed
 	$(BIN)/chainer-det train quickstart
@@ -12,11 +13,16 @@ test: lint
 	$(BIN)/pytest -n 2
 
 # What can be checked of the GPU code without a GPU. Downloads about 2 GB.
-test-cuda:
+test-cuda: test-stand-in
 	$(PYTHON) -m venv .venv-$(CUDA)
 	.venv-$(CUDA)/bin/python -m pip install --quiet -e ".[$(CUDA),mpi]" pytest hypothesis
 	.venv-$(CUDA)/bin/python -c "import chainer, cupy"
 	.venv-$(CUDA)/bin/pytest tests/cuda
+
+# GPU code on a stand-in for CuPy that computes on the CPU. Without the stand-in, these tests skip.
+test-stand-in: .venv/.installed-dev
+	PYTHONPATH=$(abspath $(STAND_IN)) CUPY_ON_CPU_DEVICES=2 \
+		$(BIN)/pytest -n 2 -m on_gpu
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     logger.handlers, logger.propagate = [], True
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.on_gpu)])
 def device(request):
     import chainer
 

@@ -1,51 +1,17 @@
-"""Tests that need the stand-in for CuPy. `test_stand_in.py` runs them in a process that has it."""
-
-import ctypes
-import functools
 import os
-from ctypes import POINTER, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
 import chainer
-import cudnn_on_cpu
-import cupy
 import numpy as np
 import pytest
-from cupy import ledger
 
 from chainer_det.errors import UserError
-from chainer_det.kernels.gpu import convolution as gpu_convolution
-from chainer_det.kernels.gpu import cudnn
 from chainer_det.kernels.plug import use_kernels
-from chainer_det.runtime import cuda_libraries, device, gpu_settings
+from chainer_det.runtime import device, gpu_settings
 from tests.kernels.gpu.test_convolution import results
+from tests.stand_in.support import cupy, ledger
 
-
-@pytest.fixture
-def library(monkeypatch):
-    """cuDNN in NumPy, with the `Ex` searches added. `searches` lists their workspace sizes."""
-    library = cudnn_on_cpu.library()
-    library.searches = []
-
-    def search(kind, handle, of_a, a, of_b, b, convolution, of_c, c, *rest):
-        _, count, found, space, size = rest
-        library.searches.append(size)
-        cudnn_on_cpu._rank(count, found)
-        # Running the algorithm checks the descriptors, and touches all three arrays.
-        one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
-        arguments = (one, of_a, a, of_b, b, convolution, 1, space, size, zero, of_c, c)
-        return cudnn._function(f"cudnnConvolution{kind}")(handle, *arguments)
-
-    ranking = (c_int, POINTER(c_int), POINTER(cudnn_on_cpu._Performance))
-    prototype = ctypes.CFUNCTYPE(c_int, *[c_void_p] * 8, *ranking, c_void_p, c_size_t)
-    for kind in ("Forward", "BackwardData", "BackwardFilter"):
-        function = prototype(functools.partial(search, kind))
-        setattr(library, f"cudnnFindConvolution{kind}AlgorithmEx", function)
-    monkeypatch.setattr(cuda_libraries, "load", lambda name: library)
-    monkeypatch.setattr(gpu_convolution, "_cudnn_works", {})
-    for cached in (cudnn.library, cudnn._function, cudnn._plan, gpu_convolution._warn):
-        cached.cache_clear()
-    return library
+pytestmark = pytest.mark.on_gpu
 
 
 def n_cudnn_convolutions(monkeypatch, **settings):
