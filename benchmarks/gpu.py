@@ -52,7 +52,7 @@ def output_of(python: str, module: str, *arguments: str) -> Result:
 
 
 def timed(part: str, args: argparse.Namespace) -> Result:
-    target, *sizes = TIMED[part]
+    least, *sizes = TIMED[part]
     size = sizes[args.device == "cpu"]
     result: Result = {"chainer_det": output_of(sys.executable, "ours", part, *size)}
     if subprocess.run(
@@ -63,8 +63,8 @@ def timed(part: str, args: argparse.Namespace) -> Result:
     tries = [output_of(args.peer_python, "pytorch", part, layout, *size) for layout in layouts]
     result["torchvision"] = min(tries, key=lambda found: found["seconds"])
     result["ratio"] = result["torchvision"]["seconds"] / result["chainer_det"]["seconds"]
-    if args.device != "cpu" and result["ratio"] < target:
-        result["failure"] = f"below the target of {target} times torchvision's speed"
+    if args.device != "cpu" and result["ratio"] < least:
+        result["failure"] = f"below {least} times torchvision's speed"
     return result
 
 

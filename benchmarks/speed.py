@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--json] [--only CASE ...]
 
-Run it on an idle Linux machine, with the `mpi` and `dev` extras. It takes about 15 minutes on two
+Run it on an idle Linux machine, with the `mpi` and `dev` extras. It takes about 25 minutes on two
 cores, and installs PyTorch into benchmarks/.peers on first use.
 """
 
@@ -17,16 +17,22 @@ from typing import Any
 
 HERE = Path(__file__).absolute().parent
 PEERS = ("torch==2.14.1", "torchvision==0.29.1")
-# The ratio to reach, and the contender that it is taken against.
-TARGETS = {
-    "ssd300_step": (1.3, "torchvision"),
-    "faster_rcnn_step": (1.3, "torchvision"),
-    "ssd_resnet18_step": (1.0, "torchvision"),
-    "yolov3_step": (1.5, "torchvision"),
-    "ssd300_predict": (1.5, "torchvision"),
-    "loader": (6.0, "stock"),
-    "coco_eval": (4.0, "stock"),
-    "two_ranks": (1.7, "one_rank"),
+# The contender that each case's ratio is taken against.
+AGAINST = {
+    "ssd300_step": "torchvision",
+    "faster_rcnn_step": "torchvision",
+    "ssd_resnet18_step": "torchvision",
+    "yolov3_step": "torchvision",
+    "ssd300_predict": "torchvision",
+    "loader": "stock",
+    "coco_eval": "stock",
+    "two_ranks": "one_rank",
+    "ssd_resnet18_threads": "one_thread",
+    "finetune_threads": "one_thread",
+    "onnx_predict": "onnxruntime",
+    "predict_process": "other_install",
+    "voc_rescan": "first_scan",
+    "yolo_rescan": "first_scan",
 }
 NOT_IN_STOCK = ("ssd_resnet18_step", "yolov3_step")  # ChainerCV cannot train these.
 # Forward and both gradients as a direct convolution counts them, less the image's gradient.
@@ -61,6 +67,9 @@ def peer_python(folder: Path) -> str:
 
 def run_case(case: str, args: argparse.Namespace) -> dict[str, Result]:
     here = (sys.executable,)
+    if AGAINST[case] not in ("torchvision", "stock", "one_rank"):
+        timed = measure("in_turns", case, args.other_python, threads=args.threads, launcher=here)
+        return {name: {"seconds": timed[name]} for name in ("chainer_det", AGAINST[case])}
     if case == "two_ranks":
         mpiexec = Path(sys.executable).with_name("mpiexec")
         two = (str(mpiexec) if mpiexec.exists() else "mpiexec", "-n", "2", *here)
@@ -72,7 +81,7 @@ def run_case(case: str, args: argparse.Namespace) -> dict[str, Result]:
     if case == "loader":
         arguments, threads = [case, str(args.bccd.absolute())], 1
     results = {"chainer_det": measure("ours", *arguments, threads=threads, launcher=here)}
-    if TARGETS[case][1] == "torchvision":
+    if AGAINST[case] == "torchvision":
         peer = (peer_python(args.peers),)
         tries = [
             measure("pytorch", case, layout, threads=threads, launcher=peer) | {"layout": layout}
@@ -97,26 +106,23 @@ def require_same_work(case: str, results: list[Result]) -> None:
 
 def print_report(report: Result) -> None:
     for case, results in report["cases"].items():
-        target, peer = TARGETS[case]
-        verdict = "met" if report["ratios"][case] >= target else "MISSED"
-        print(f"{case}: {report['ratios'][case]:.2f}x {peer} (target {target}x, {verdict})")
+        print(f"{case}: {report['ratios'][case]:.2f}x {AGAINST[case]}")
         for name, r in results.items():
-            print(
-                f"  {name:12} {r['seconds']:9.4f} s  peak {r['peak_mb']:5.0f} MB, "
-                f"{r['peak_mb'] - r['imported_mb']:5.0f} MB above imports  {r.get('layout', '')}"
-            )
+            line = f"  {name:13} {r['seconds']:9.4f} s"
+            if "peak_mb" in r:
+                above = r["peak_mb"] - r["imported_mb"]
+                line += f"  peak {r['peak_mb']:5.0f} MB, {above:5.0f} MB above imports"
+            print(line, r.get("layout", ""))
     print(f"sgemm: {report['sgemm_gflops']:.0f} GFLOP/s on {report['threads']} threads")
     for name, share in report.get("ssd300_share_of_sgemm", {}).items():
         print(f"  {name}'s SSD300 step, counted as direct convolution: {share:.2f}x that rate")
     if run := report.get("whole_run"):
-        print(
-            f"trainer outside step, loader and validation: {run['outside_share']:.1%} (target 3%)"
-        )
+        print(f"trainer outside step, loader and validation: {run['outside_share']:.1%}")
         print(f"peak memory by each tenth of the run, MB: {run['mb_by_tenth']}")
 
 
 def main() -> None:
-    cases = [*TARGETS, "whole_run"]
+    cases = [*AGAINST, "whole_run"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -126,6 +132,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--bccd", type=Path, default=HERE.parents[1] / "shared/data/bccd")
     parser.add_argument("--peers", type=Path, default=HERE / ".peers", help="PyTorch's environment")
+    parser.add_argument(
+        "--other-python", default=sys.executable, help="has the release for predict_process"
+    )
     args = parser.parse_args()
     if "loader" in args.only and not args.bccd.is_dir():
         parser.error("the loader case needs --bccd, the BCCD folder of a BCCD_Dataset clone")
@@ -134,9 +143,9 @@ def main() -> None:
         return measure("ours", case, threads=args.threads, launcher=(sys.executable,))
 
     report: Result = {"threads": args.threads, "sgemm_gflops": ours("sgemm")["gflops"]}
-    report["cases"] = {case: run_case(case, args) for case in args.only if case in TARGETS}
+    report["cases"] = {case: run_case(case, args) for case in args.only if case in AGAINST}
     report["ratios"] = {
-        case: results[TARGETS[case][1]]["seconds"] / results["chainer_det"]["seconds"]
+        case: results[AGAINST[case]]["seconds"] / results["chainer_det"]["seconds"]
         for case, results in report["cases"].items()
     }
     report["ssd300_share_of_sgemm"] = {

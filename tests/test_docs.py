@@ -141,7 +141,7 @@ def test_the_slurm_script_requeues_a_stopped_job_and_not_a_finished_one():
     (script,) = [
         text for language, text in blocks(ROOT / "docs/distributed.md") if language == "bash"
     ]
-    write("bin/srun", '#!/bin/sh\nexec "$@" $LENGTH').chmod(0o755)
+    write("bin/srun", '#!/bin/sh\nshift 2\nexec "$@" $LENGTH').chmod(0o755)
     write("bin/scontrol", '#!/bin/sh\necho "$@" >> requeued').chmod(0o755)
     path = f"{Path('bin').absolute()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "SLURM_JOB_ID": "7", "LENGTH": "stop=[9999,iteration]"}

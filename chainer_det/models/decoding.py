@@ -1,10 +1,10 @@
 """From a network's outputs to detections: box offsets, thresholds and suppression."""
 
 import numpy as np
-from chainercv.utils import bbox_iou, non_maximum_suppression
+from chainercv.utils import non_maximum_suppression
 
 from chainer_det.boxes import MAX_LOG_SCALE, Array
-from chainer_det.runtime.threads import parallel_blas
+from chainer_det.kernels.cpu.boxes import vote
 from chainer_det.samples import Detections
 
 
@@ -41,24 +41,24 @@ def select_detections(
     nms_thresh: float | None,
     max_candidates: int | None = None,
     vote_thresh: float | None = None,
+    limit: int | None = None,
 ) -> Detections:
     """Threshold and suppress each class. `scores` is (R, C), and `bbox` (R, 4) or (R, C, 4).
 
     With `vote_thresh`, a box becomes the mean by score of the candidates with that IoU or more.
+    At most `limit` detections are kept: the best of all classes.
     """
     parts = []
     for label, score in enumerate(np.ascontiguousarray(scores.T)):
         rows = np.flatnonzero(score >= score_thresh)
         rows = rows[np.argsort(-score[rows], kind="stable")[:max_candidates]]
         candidates = bbox[rows] if bbox.ndim == 2 else bbox[rows, label]
-        keep = (
-            slice(None) if nms_thresh is None else non_maximum_suppression(candidates, nms_thresh)
-        )
+        if nms_thresh is None:
+            keep = slice(limit)
+        else:
+            keep = non_maximum_suppression(candidates, nms_thresh, limit=limit)
         kept = candidates[keep]
-        if vote_thresh and len(rows):
-            votes = (bbox_iou(kept, candidates) >= vote_thresh) * score[rows]
-            total = votes.sum(axis=1, keepdims=True)
-            with parallel_blas():
-                kept = np.where(total > 0, votes @ candidates / total.clip(1e-30), kept)
+        if vote_thresh:
+            kept = vote(kept, candidates, score[rows], vote_thresh)
         parts.append(Detections(kept, np.full(len(kept), label, np.int32), score[rows][keep]))
-    return Detections.joined(parts)
+    return Detections.joined(parts).best(limit)

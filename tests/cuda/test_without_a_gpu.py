@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from chainer.backends import cuda
 
-from chainer_det.kernels.gpu import cudnn
+from chainer_det.kernels.gpu import cudnn, many
 from chainer_det.kernels.window import Window
 from chainer_det.runtime import cuda_libraries
 from chainer_det.runtime.device import count_gpus
@@ -26,6 +26,7 @@ on_cudnn_9 = pytest.mark.skipif(cuda._cupy_major < 14, reason="Chainer binds cuD
 
 # Beside the modules of the functions that a training step applies.
 HELPERS = [
+    "chainer_det.kernels.gpu.layers",
     "chainer.utils.conv",
     "chainer.functions.pooling.roi_pooling_2d",
     "chainer.functions.pooling.roi_average_align_2d",
@@ -158,6 +159,7 @@ def test_every_kernel_of_the_training_paths_compiles():
     kernels = [cuda.cupy.RawKernel(suppression._nms_gpu_code, "nms_kernel")]
     for maker in (pooling.MaxPoolingNDKernelForward, pooling.MaxPoolingNDKernelBackward):
         kernels.append(cuda.cupy.ElementwiseKernel(*maker.generate(2)))
+    kernels += [o.kernel() for o in vars(many).values() if isinstance(o, many.Operation)]
     left_out = []
     for module in modules_that_training_uses():
         found, generated = kernels_in(module)

@@ -55,6 +55,21 @@ def test_parallel_for_covers_the_range_once_and_does_not_nest():
     assert sorted(seen) == [(0, 3), (3, 6), (6, 10)]
 
 
+def test_a_free_thread_takes_the_next_piece():
+    seen, rest_is_done = [], threading.Event()
+
+    def work(start, stop):
+        if start == 0:
+            assert rest_is_done.wait(20)
+        seen.append((start, stop))
+        if stop == 10:
+            rest_is_done.set()
+
+    with threads.thread_budget(2):
+        threads.parallel_pieces(10, 3, work)
+    assert seen == [(3, 6), (6, 9), (9, 10), (0, 3)]
+
+
 def test_blas_is_serial_inside_kernels_only():
     def blas():
         return {

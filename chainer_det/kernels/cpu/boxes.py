@@ -130,3 +130,30 @@ def _match_one_to_one_first(columns: Array, bbox: Array, thresh: float) -> Array
             if ious[box, i] >= thresh and ious[box, i] > matched_iou[i]:
                 matches[i], matched_iou[i] = box, ious[box, i]
     return matches
+
+
+def vote(kept: Array, candidates: Array, scores: Array, thresh: float) -> Array:
+    """Each kept box as the mean by score of the candidates whose IoU with it reaches `thresh`."""
+    voted = np.array(kept, np.float32, order="C")
+    _vote(voted, np.array(candidates, np.float32, order="C"), scores.astype(np.float32), thresh)
+    return voted
+
+
+@kernel
+def _vote(kept: Array, candidates: Array, scores: Array, thresh: float) -> None:
+    for i in range(len(kept)):
+        top, left, bottom, right = kept[i, 0], kept[i, 1], kept[i, 2], kept[i, 3]
+        total = sum_top = sum_left = sum_bottom = sum_right = 0.0
+        for j in range(len(candidates)):
+            y0, x0, y1, x1 = candidates[j, 0], candidates[j, 1], candidates[j, 2], candidates[j, 3]
+            height, width = min(bottom, y1) - max(top, y0), min(right, x1) - max(left, x0)
+            if height > 0 and width > 0:
+                both = (bottom - top) * (right - left) + (y1 - y0) * (x1 - x0)
+                if height * width / (both - height * width) >= np.float32(thresh):
+                    weight = np.float64(scores[j])
+                    total += weight
+                    sum_top, sum_left = sum_top + weight * y0, sum_left + weight * x0
+                    sum_bottom, sum_right = sum_bottom + weight * y1, sum_right + weight * x1
+        if total > 0:
+            kept[i, 0], kept[i, 1] = sum_top / total, sum_left / total
+            kept[i, 2], kept[i, 3] = sum_bottom / total, sum_right / total

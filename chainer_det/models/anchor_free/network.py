@@ -131,8 +131,9 @@ class AnchorFree(DetectorModel):
             self.nms_thresh,
             self.max_candidates,
             self.vote_thresh,
+            self.max_detections,
         )
-        return found.best(self.max_detections).scaled(np.divide(original, size)).clipped(original)
+        return found.scaled(np.divide(original, size)).clipped(original)
 
 
 @functools.lru_cache(maxsize=16)

@@ -92,8 +92,9 @@ class SSDPrediction(DetectorModel, ssd.SSD):
                 self.nms_thresh,
                 self.max_candidates,
                 self.vote_thresh,
+                self.max_detections,
             )
-            found = found.best(self.max_detections).scaled(np.divide(size, at_input))
+            found = found.scaled(np.divide(size, at_input))
             results.append(found.clipped(size) if self.clips_boxes else found)
         return results
 

@@ -5,7 +5,7 @@ from chainercv.utils import bbox_iou, non_maximum_suppression
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chainer_det.kernels.cpu.boxes import best_overlaps
+from chainer_det.kernels.cpu.boxes import best_overlaps, vote
 from tests.kernels.support import fast_kernels_for
 
 SUPPRESSION = (
@@ -40,3 +40,16 @@ def test_best_overlaps(n_anchors, n_boxes, seed):
     np.testing.assert_array_equal(best_box, iou.argmax(axis=1))
     np.testing.assert_array_equal(best_iou, iou.max(axis=1))
     np.testing.assert_array_equal(is_best, ((iou == iou.max(axis=0)) & (iou > 0)).any(axis=1))
+
+
+def test_voting_is_a_mean_by_score_over_the_boxes_that_overlap():
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, 20, (200, 2))
+    bbox, scores = (
+        np.hstack([corners, corners + rng.uniform(10, 30, (200, 2))]).astype("f"),
+        rng.random(200),
+    )
+    weights = (bbox_iou(bbox[:9], bbox) >= 0.6) * scores
+    expected = weights @ bbox / weights.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(vote(bbox[:9], bbox, scores, 0.6), expected, 1e-5)
+    assert vote(np.zeros((1, 4)), bbox, scores, 0.6).tolist() == [[0, 0, 0, 0]]

@@ -1,0 +1,85 @@
+import os
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from chainer_det.data import VOC, YOLO, scan_cache
+from chainer_det.data.checking import image_checks
+from chainer_det.data.formats import voc, yolo
+from chainer_det.errors import UserError
+from tests.support import blank_image, write
+
+XML = """<annotation><size><width>100</width><height>80</height></size><object><name>cat</name>
+<bndbox><xmin>{}</xmin><ymin>1</ymin><xmax>61</xmax><ymax>99</ymax></bndbox></object></annotation>"""
+
+
+def label(kind, name, left):
+    """Each version of a file is as long, and keeps its time of modification, as after `cp -p`."""
+    text = (
+        XML.format(left + 1)
+        if kind == "xml"
+        else f"0 {(left + 60) / 200:.2f} 0.6 {(60 - left) / 100:.2f} 1.2"
+    )
+    os.utime(write(f"data/labels/{name}.{kind}", text), (1000, 1000))
+
+
+@pytest.fixture(params=["xml", "txt"])
+def kind(request, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
+    monkeypatch.setattr(scan_cache, "MIN_FILES", 1)
+    monkeypatch.setattr(scan_cache, "SETTLING_SECONDS", 0)
+    write("data/data.yaml", "train: images\nnames: [cat]")
+    for name in "ab":
+        blank_image(f"data/images/{name}.png")
+        label(request.param, name, 10)
+    time.sleep(0.02)  # A tick of the file system's clock.
+    return request.param
+
+
+def scan(kind):
+    dataset = VOC("data") if kind == "xml" else YOLO("data/data.yaml")
+    findings = list(map(str, dataset.verify()))
+    return [round(dataset.record(i).bbox[0, 1]) for i in range(len(dataset))], findings
+
+
+def test_a_second_scan_opens_no_file_and_finds_the_same(kind):
+    before = sorted(Path("data").rglob("*"))
+    first = scan(kind)
+    with (
+        mock.patch.object(voc, "read_xml", side_effect=AssertionError),
+        mock.patch.object(yolo, "read_lines", side_effect=AssertionError),
+        mock.patch.object(image_checks, "probe", side_effect=AssertionError),
+    ):
+        assert scan(kind) == first
+    assert first[0] == [10, 10] and "clipped" in first[1][0]
+    assert sorted(Path("data").rglob("*")) == before
+
+
+def test_changes_are_noticed(kind):
+    scan(kind)
+    label(kind, "a", 20)
+    assert scan(kind)[0] == [20, 10]
+    blank_image("data/images/c.png")
+    label(kind, "c", 30)
+    assert scan(kind)[0] == [20, 10, 30]
+    Path("data/images/b.png").write_bytes(b"broken")
+    with pytest.raises(UserError, match=r"b\.png"):
+        scan(kind)
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(kind, monkeypatch):
+    first = scan(kind)
+    entries = list(Path("cache/chainer_det/scans").iterdir())
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert entries and scan(kind) == first
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(write("a_file", "")))
+    assert scan(kind) == first
+
+
+def test_files_that_have_only_just_changed_are_not_remembered(kind, monkeypatch):
+    monkeypatch.setattr(scan_cache, "SETTLING_SECONDS", 60)
+    scan(kind)
+    assert not Path("cache").exists()
