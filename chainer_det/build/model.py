@@ -13,6 +13,7 @@ from chainer_det.config.inheritance import bundled_configs
 from chainer_det.data.classification import require_one_class_each
 from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.errors import UserError
+from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.classifier.train_chain import ClassifierTrainChain
 from chainer_det.models.detector_model import DetectorModel
@@ -94,6 +95,8 @@ def load_initial_weights(
             model.load_pretrained(source, label_names)
         elif source:
             model.check_pretrained(source)
+        elif any(isinstance(link, Backbone) and link.needs_weights for link in model.links()):
+            logger.warning("model.pretrained is null, but this backbone cannot learn by itself.")
     except UserError as error:
         raise UserError(f"{config.where(key)}: {error}") from error
 

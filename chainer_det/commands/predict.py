@@ -60,7 +60,11 @@ def run(args: argparse.Namespace) -> int:
     prediction.run(names, results_path)
 
     skipped = f" ({prediction.n_unreadable} could not be read)" if prediction.n_unreadable else ""
-    summary = f"Found {prediction.n_objects} objects in {prediction.n_images} images{skipped}. "
+    finds_boxes = not prediction.n_masks or getattr(
+        detector.model, "predicts_boxes", prediction.n_objects
+    )
+    done = f"Found {prediction.n_objects} objects in" if finds_boxes else "Segmented"
+    summary = f"{done} {prediction.n_images} images{skipped}. "
     if dataset:
         summary += f"{args.out} is a dataset in the {args.format} format"
         summary += f", and the pictures are in {drawn}." if pictures else "."

@@ -31,6 +31,7 @@ MAX_PIXELS = 170_000_000
 
 VERSION_1_FORMATS = ("JPEG", "MPO", "PNG", "BMP", "TIFF", "WEBP")
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+_STRIP_PIXELS = 1 << 20
 _ORIENTATION = ExifTags.Base.Orientation
 _INVERSE_ORIENTATION = {6: 8, 8: 6}  # Each of the others undoes itself.
 
@@ -201,7 +202,7 @@ def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     image = Image.fromarray(pixels)
     image.getexif()[_ORIENTATION] = orientation
     ImageOps.exif_transpose(image, in_place=True)
-    return np.asarray(image)
+    return _as_array(image)
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -243,7 +244,18 @@ def _decode(image: Image.Image, path: str | Path, rule: ImageRule) -> np.ndarray
     image.load()
     if rule.version > 1 and image.has_transparency_data:
         image = _show_alpha_if_flat(image.convert("RGBA"))
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    return _as_array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    """An RGB image, a strip at a time: Pillow makes two more copies of what it hands over."""
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    n_rows = _STRIP_PIXELS // image.width + 1
+    for top in range(0, image.height, n_rows):
+        pixels[top : top + n_rows] = image.crop(
+            (0, top, image.width, min(top + n_rows, image.height))
+        )
+    return pixels
 
 
 def _show_alpha_if_flat(image: Image.Image) -> Image.Image:

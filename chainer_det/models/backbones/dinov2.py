@@ -29,6 +29,7 @@ class DINOv2(Backbone, chainer.Chain):
     """
 
     strides = (4, 8, 16, 32)
+    needs_weights = True
     published_weights = {"dinov2": "facebook/dinov2-small"}
 
     def __init__(self, width: Count = 384, depth: Count = 12) -> None:
