@@ -138,7 +138,7 @@ if __name__ == "__main__":
         os.chdir(scratch)
         common.serve(
             {
-                "ssd_resnet18_threads": functools.partial(threads, "ssd_resnet18", SSD, 9),
+                "ssd_resnet18_threads": functools.partial(threads, "ssd_resnet18", SSD, 7),
                 "finetune_threads": functools.partial(threads, "finetune", ANCHOR_FREE, 15),
                 "onnx_predict": onnx_predict,
                 "predict_process": predict_process,

@@ -77,6 +77,8 @@ def export(
         f"Wrote {out} ({out.stat().st_size / 2**20:.1f} MB). {threshold} "
         f"On {len(images)} images, ONNX Runtime finds {agreement:.0%} of our best detections."
     )
+    if detector.model.predicts_masks:
+        summary += " The output `mask` holds each pixel's class."
     return f"{summary}\n{_how_to_tile(tiles)}" if tiles else summary
 
 

@@ -8,6 +8,7 @@ import contextlib
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import SimpleQueue
@@ -82,15 +83,28 @@ def parallel_for(n_items: int, work: Work, min_items: int = 1) -> None:
 
 
 def parallel_pieces(n_items: int, size: int, work: Work) -> None:
-    """Call `work(start, stop)` on pieces of `size` items. Each goes to whichever thread is free."""
+    """Call `work(start, stop)` on pieces of `size` items, which may be done by any thread.
+
+    Each thread starts with its own part, whose inputs it has probably computed and still caches.
+    Then it helps the others, from the ends of theirs.
+    """
     starts = range(0, n_items, size)
-    waiting = iter(starts)
+    n_parts = min(available_threads(), len(starts))
+    parts = [
+        deque(starts[len(starts) * part // n_parts : len(starts) * (part + 1) // n_parts])
+        for part in range(n_parts)
+    ]
 
-    def take_pieces(*_: int) -> None:
-        for start in waiting:
-            work(start, min(start + size, n_items))
+    def take_pieces(own: int, _: int) -> None:
+        for take in (parts[own].popleft, *(part.pop for part in parts)):
+            while True:
+                try:
+                    start = take()
+                except IndexError:
+                    break
+                work(start, min(start + size, n_items))
 
-    parallel_for(len(starts), take_pieces)
+    parallel_for(n_parts, take_pieces)
 
 
 def serial_blas() -> contextlib.AbstractContextManager[None]:

@@ -62,12 +62,12 @@ def test_a_free_thread_takes_the_next_piece():
         if start == 0:
             assert rest_is_done.wait(20)
         seen.append((start, stop))
-        if stop == 10:
+        if start == 3:
             rest_is_done.set()
 
     with threads.thread_budget(2):
         threads.parallel_pieces(10, 3, work)
-    assert seen == [(3, 6), (6, 9), (9, 10), (0, 3)]
+    assert seen == [(6, 9), (9, 10), (3, 6), (0, 3)]
 
 
 def test_blas_is_serial_inside_kernels_only():

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from chainer_det.runtime.threads import parallel_for
 # Below this many elements, waking a thread costs more than it saves.
 MIN_ELEMENTS_PER_THREAD = 1 << 17
 _CACHE_LINE = 16  # In float32 values.
+_scratch = threading.local()
 
 
 def is_cpu_float32(*arrays: object) -> bool:
@@ -42,6 +44,14 @@ def empty(*shape: int) -> np.ndarray:
     block = np.empty(size + _CACHE_LINE, np.float32)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) // 4 % _CACHE_LINE
     return block[start : start + size].reshape(shape)
+
+
+def scratch(purpose: str, size: int) -> np.ndarray:
+    """At least `size` values that only the calling thread uses, and that stay in its cache."""
+    buffers = vars(_scratch)
+    if len(buffers.get(purpose, ())) < size:
+        buffers[purpose] = empty(size)
+    return buffers[purpose]
 
 
 def round_up(length: int, multiple: int) -> int:

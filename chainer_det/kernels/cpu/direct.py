@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from chainer_det.boxes import Array, Pair
-from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, round_up
+from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, round_up, scratch
 from chainer_det.kernels.cpu.finishing import Finish, Terms, open_terms, store_finished
 from chainer_det.kernels.cpu.jit import kernel, pointer
 from chainer_det.kernels.cpu.simd import (
@@ -35,8 +35,8 @@ def convolve(x: Array, W: Array, finish: Finish, window: Window, out_size: Pair)
     y, terms = empty(n_images, *out_size, round_up(len(W), LANES)), finish.terms(len(W))
 
     def compute(start: int, stop: int) -> None:
-        rows, scratch = np.empty(_PIXELS, np.int64), empty(ROWS * PANEL)
-        _convolve(x, filters, runs, run_length, window.stride, start, stop, terms, y, rows, scratch)
+        rows, sums = np.empty(_PIXELS, np.int64), scratch("products", ROWS * PANEL)
+        _convolve(x, filters, runs, run_length, window.stride, start, stop, terms, y, rows, sums)
 
     piece = round_up(_PIECE_WORK // filters.size + 1, _PIXELS)
     parallel_pieces(n_images * out_size[0] * out_size[1], piece, compute)
@@ -96,11 +96,11 @@ def _convolve(
     terms: Terms,
     y: Array,
     rows: Array,
-    scratch: Array,
+    products: Array,
 ) -> None:
     """The output pixels from `start` to `stop`."""
     (_, height, width, depth), (_, out_height, out_width, n_out) = x.shape, y.shape
-    image, weights, result, sums = pointer(x), pointer(filters), pointer(y), pointer(scratch)
+    image, weights, result, sums = pointer(x), pointer(filters), pointer(y), pointer(products)
     corners, finish = pointer(rows), open_terms(terms)
     for first in range(start, stop, _PIXELS):
         n_pixels = min(_PIXELS, stop - first)

@@ -10,12 +10,12 @@ import numpy as np
 
 from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu import winograd_transforms as transforms
-from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, pad_channels, round_up
+from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, pad_channels, round_up, scratch
 from chainer_det.kernels.cpu.finishing import Finish, Terms
 from chainer_det.kernels.cpu.jit import kernel, pointer
 from chainer_det.kernels.cpu.simd import LANES, PANEL, ROWS, multiply, store_block, zero_block
 from chainer_det.kernels.cpu.winograd_transforms import Spacing
-from chainer_det.runtime.threads import parallel_for, parallel_pieces
+from chainer_det.runtime.threads import available_threads, parallel_for, parallel_pieces
 
 _BLOCK = 48  # The rows of the products that are transformed back together. A multiple of ROWS.
 _BLOCK_PLANE = _BLOCK * PANEL + 16
@@ -51,16 +51,19 @@ def weight_gradient(x: Array, gy: Array, pad: Pair, step: int) -> Array:
 
     def add(tiles: Array, is_first: bool) -> None:
         def transform(i: int, j: int) -> None:
-            scratch = empty(36 * max(x.shape[3], gy.shape[3]))
-            transforms.transform_input(x, tiles[i:j], pad, step, *inputs.from_row(i), scratch)
-            transforms.transform_output_gradient(gy, tiles[i:j], step, *grads.from_row(i), scratch)
+            tile = scratch("tile", 36 * max(x.shape[3], gy.shape[3]))
+            transforms.transform_input(x, tiles[i:j], pad, step, *inputs.from_row(i), tile)
+            transforms.transform_output_gradient(gy, tiles[i:j], step, *grads.from_row(i), tile)
 
         def compute(i: int, j: int) -> None:
             operands = (*grads.from_row(0), rows, *inputs.from_row(0), len(tiles))
-            _add_filter_gradient(*operands, i, j, is_first, gW, *_scratch(), empty(9 * PANEL))
+            _add_filter_gradient(
+                *operands, i, j, is_first, gW, *_scratch(), scratch("taps", 9 * PANEL)
+            )
 
         parallel_for(len(tiles), transform, min_rows(36 * (x.shape[3] + gy.shape[3])))
-        parallel_pieces(n_blocks * x.shape[3] // PANEL, n_blocks, compute)
+        n_parts = n_blocks * x.shape[3] // PANEL
+        parallel_pieces(n_parts, _piece(n_parts, 1, n_blocks), compute)
 
     for start in range(0, len(all_tiles), length):
         add(all_tiles[start : start + length], start == 0)
@@ -97,12 +100,14 @@ def _convolve(
 
     def transform_filters(start: int, stop: int, filters: Array) -> Array:
         for panel, out in zip(range(start, stop), filters):
-            transforms.transform_filters(W, backward, panel, out, plane, empty(18 * LANES))
+            transforms.transform_filters(
+                W, backward, panel, out, plane, scratch("tile", 18 * LANES)
+            )
         return filters
 
     def transform_input(start: int, stop: int, out: Array, spacing: Spacing) -> None:
-        scratch = empty(36 * x.shape[3])
-        transforms.transform_input(x, tiles[start:stop], pad, step, out, spacing, scratch)
+        tile = scratch("tile", 36 * x.shape[3])
+        transforms.transform_input(x, tiles[start:stop], pad, step, out, spacing, tile)
 
     def compute(inputs: _Planes, own: Array, filters: Array, first_panel: int) -> None:
         operands = (inputs.values, inputs.plane, _rows(len(own), inputs.row_length), filters, depth)
@@ -129,16 +134,22 @@ def _convolve(
         parallel_for(
             n_panels, lambda i, j: transform_filters(i, j, all_filters[i:j]), min_rows(36 * plane)
         )
-        parallel_pieces(len(tiles), _BLOCK, compute_tiles)
+        parallel_pieces(len(tiles), _piece(len(tiles), ROWS, _BLOCK), compute_tiles)
     return y[..., :n_out]
 
 
 def _has_few_tiles(n_tiles: int, n_filters: int) -> bool:
-    return n_tiles <= n_filters
+    return n_tiles <= n_filters and n_filters >= 4 * PANEL
+
+
+def _piece(n_items: int, multiple: int, most: int) -> int:
+    """A size that gives each thread as many pieces. It does not change any result."""
+    n_pieces = round_up(-(-n_items // most), available_threads())
+    return round_up(-(-n_items // n_pieces), multiple)
 
 
 def _scratch() -> tuple[Array, Array]:
-    return empty(36 * _BLOCK_PLANE), empty(36 * LANES)
+    return scratch("products", 36 * _BLOCK_PLANE), scratch("tile", 36 * LANES)
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,7 +186,7 @@ def _compute_outputs(
     terms: Terms,
     y: Array,
     products: Array,
-    scratch: Array,
+    partial: Array,
 ) -> None:
     """For these tiles, and the panels of output channels that `filters` holds."""
     a, b, c, starts = pointer(inputs), pointer(filters), pointer(products), pointer(rows)
@@ -193,7 +204,7 @@ def _compute_outputs(
                     store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
             channel = (first_panel + panel) * PANEL
             transforms.transform_output(
-                c, _BLOCK_PLANE, own, step, channel, terms, y, pointer(scratch)
+                c, _BLOCK_PLANE, own, step, channel, terms, y, pointer(partial)
             )
 
 
@@ -210,7 +221,7 @@ def _add_filter_gradient(
     is_first: bool,
     gW: Array,
     products: Array,
-    scratch: Array,
+    partial: Array,
     taps: Array,
 ) -> None:
     """The parts from `start` to `stop`. Each is a block of filters and a panel of their inputs."""
@@ -228,7 +239,7 @@ def _add_filter_gradient(
                 store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
         for row in range(n_rows):
             transforms.transform_filter_gradient(
-                c, _BLOCK_PLANE, row * PANEL, pointer(scratch), found
+                c, _BLOCK_PLANE, row * PANEL, pointer(partial), found
             )
             for lane in range(min(PANEL, depth - channel)):
                 at = 9 * ((first + row) * depth + channel + lane)
