@@ -60,10 +60,8 @@ def run(args: argparse.Namespace) -> int:
     prediction.run(names, results_path)
 
     skipped = f" ({prediction.n_unreadable} could not be read)" if prediction.n_unreadable else ""
-    finds_boxes = not prediction.n_masks or getattr(
-        detector.model, "predicts_boxes", prediction.n_objects
-    )
-    done = f"Found {prediction.n_objects} objects in" if finds_boxes else "Segmented"
+    only_masks = prediction.n_masks and not getattr(detector.model, "predicts_boxes", True)
+    done = "Segmented" if only_masks else f"Found {prediction.n_objects} objects in"
     summary = f"{done} {prediction.n_images} images{skipped}. "
     if dataset:
         summary += f"{args.out} is a dataset in the {args.format} format"

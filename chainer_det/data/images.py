@@ -252,9 +252,8 @@ def _as_array(image: Image.Image) -> np.ndarray:
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     n_rows = _STRIP_PIXELS // image.width + 1
     for top in range(0, image.height, n_rows):
-        pixels[top : top + n_rows] = image.crop(
-            (0, top, image.width, min(top + n_rows, image.height))
-        )
+        strip = image.crop((0, top, image.width, min(top + n_rows, image.height)))
+        pixels[top : top + n_rows] = np.asarray(strip)
     return pixels
 
 

@@ -1,6 +1,7 @@
 """Batch norm of which nothing learns. Its backward pass needs no input, so it keeps none."""
 
 from types import NotImplementedType
+from typing import TypeAlias
 
 import chainer
 import numpy as np
@@ -13,7 +14,7 @@ from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.replacements.supported import supported
 from chainer_det.kernels.gpu.layers import fixed_batch_norm_gradient
 
-Operand = Variable | NdArray
+Operand: TypeAlias = Variable | NdArray
 
 
 def fixed_batch_normalization(

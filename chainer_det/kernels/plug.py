@@ -229,8 +229,11 @@ def _with_wrapper_and_observers(stock_apply: Apply) -> Apply:
 
 
 def _unless_switched_off(draw: _Method) -> _Method:
-    def method(initializer: Normal, array: np.ndarray) -> object:
-        return draw(initializer, array) if _draws_weights.get() else array.fill(0)
+    def method(initializer: Normal, array: np.ndarray) -> None:
+        if _draws_weights.get():
+            draw(initializer, array)
+        else:
+            array.fill(0)
 
     return method
 

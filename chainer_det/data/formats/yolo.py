@@ -61,10 +61,10 @@ class YOLO(AnnotatedImages):
                     else:
                         findings.add("images without a label file, taken as empty", [file])
             errors.raise_any()
-            if not labels.used and os.path.exists(listed[0]):
+            if not labels.used and os.path.exists(first := Path(listed[0])):
                 raise UserError(
                     f"{path}: no image of {split!r} has a label file; "
-                    f"expected {label_folders(Path(listed[0]).parent)[0] / Path(listed[0]).stem}.txt"
+                    f"expected {label_folders(first.parent)[0] / first.stem}.txt"
                 )
             orphans = labels.unused() if all(entry.is_dir() for entry in entries) else []
             if orphans and not options.get("skip_bad_images"):

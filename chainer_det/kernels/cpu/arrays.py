@@ -42,7 +42,7 @@ def empty(*shape: int) -> np.ndarray:
     """A float32 array that starts on a cache line."""
     size = math.prod(shape)
     block = np.empty(size + _CACHE_LINE, np.float32)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) // 4 % _CACHE_LINE
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) // 4 % _CACHE_LINE
     return block[start : start + size].reshape(shape)
 
 

@@ -41,7 +41,7 @@ def clip_gradients(hook: GradientClipping, optimizer: Optimizer) -> NotImplement
     return None
 
 
-def call_hook(optimizer: Optimizer, hook: object) -> NotImplementedType | None:
+def call_hook(optimizer: Optimizer, hook: WeightDecay) -> NotImplementedType | None:
     if type(hook) is not WeightDecay or not _suit(params := list(optimizer.target.params(False))):
         return NotImplemented
     many.decay([(param.array, param.grad) for param in params], [(hook.rate,)] * len(params))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import chainer
 import chainer.functions as F
@@ -230,7 +230,7 @@ class _Extractor(chainer.Chain):
             self.pyramid = TopDown(strides, widths, pyramid_channels) if pyramid_channels else None
             self.extra = chainer.ChainList()
         self._widths = [pyramid_channels or width for width in widths]
-        self.grids = map_sizes(backbone, frame)[self._first_map :]
+        self.grids: list[Any] = map_sizes(backbone, frame)[self._first_map :]
         init = chainer.initializers.HeNormal()
         while max(self.grids[-1]) > 2:
             narrow = L.Convolution2D(max(channels // 2, 1), 1, initialW=init)

@@ -45,7 +45,7 @@ class SSDTrainChain(TrainChain[Targets]):
         self.alpha, self.k, self.box_loss = alpha, k, box_loss
         self._normaliser: float | None = None
         # The converter's last labels on the device and on the host, which saves a wait for them.
-        self._labels: tuple[Array | None, Array | None] = (None, None)
+        self._labels = (np.zeros(0), np.zeros(0))
 
     def anchors(self, input_size: Size) -> Array | None:
         return self.encoder.anchors

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeVar
 
 import chainer
 import numpy as np
@@ -13,8 +12,6 @@ from chainer_det.models.train_chain import converter_of
 from chainer_det.runtime.means import average_gradients
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Communicator, all_gather
-
-K = TypeVar("K")
 
 
 class Step:
@@ -90,7 +87,7 @@ def means(reports: list[dict[str, float]]) -> dict[str, float]:
     return {key: sum(values) / len(values) for key, values in columns.items()}
 
 
-def scalars_in(observation: Mapping[K, chainer.Variable | float]) -> dict[K, float]:
+def scalars_in(observation: Mapping[str, chainer.Variable | float]) -> dict[str, float]:
     values = {key: getattr(value, "array", value) for key, value in observation.items()}
     scalars = {
         key: value

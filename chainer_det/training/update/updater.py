@@ -23,7 +23,7 @@ from chainer_det.training.update.step import Step, report_means, scalars_in
 Precision = Literal["float32", "mixed16"]
 Decay = Annotated[float, Range("above 0 and below 1", 0, 1 - 1e-9, open_low=True)]
 
-_LOSS = object()  # A key under which the loss is read from a GPU together with the reports.
+_LOSS = "_loss"  # The key under which the loss is read from a GPU together with the reports.
 
 
 class StandardUpdater(chainer.training.StandardUpdater):
