@@ -27,9 +27,11 @@ data:
     - {type: ScaleJitter, min_scale: 0.67, max_scale: 1.5}
     - {type: RandomFlip}
 
-optimizer: {type: Adam, lr: 1e-3}
+optimizer: {type: Adam, lr: 4e-4}
 parameters:
-  backbone: {match: /backbone, lr_scale: 0.1}
+  backbone: {match: /backbone, lr_scale: 0.15}
+  # These start furthest from where they must end, and Adam moves every weight equally fast.
+  outputs: {match: [/head/classes, /head/boxes, /head/*/bn, /pyramid/*/bn], lr_scale: 10}
 hooks:
   - {type: GradientClipping, threshold: 10}
 updater: {type: StandardUpdater, moving_average: 0.998}

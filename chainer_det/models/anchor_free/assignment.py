@@ -1,20 +1,32 @@
 """Which cells learn which box: those that already predict it best, as in TOOD and RTMDet."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from chainer_det.boxes import Array, paired_ious
 
 N_CANDIDATES = 13
+N_LEARNING = 10  # The cells that learn each box's sides and class, if it holds so many.
 CENTRE_RADIUS = 3  # In strides. Farther from a box's centre, a cell's cost rises steeply.
+
+
+class Assignment(NamedTuple):
+    """One row for each cell that learns a box."""
+
+    cell: Array
+    box: Array
+    quality: Array  # The score to learn: the IoU of its prediction if it is a positive, or else 0.
+    weight: Array  # Of its box's loss. Small objects have few cells, so each counts for more.
 
 
 def assign(
     centres: Array, strides: Array, predicted: Array, scores: Array, bbox: Array, label: Array
-) -> tuple[Array, Array, Array]:
-    """The positive cells, the box of each, and the IoU of its prediction with that box.
+) -> Assignment:
+    """A box's positives are its cheapest cells, as many as the sum of its best IoUs.
 
-    A box takes its cheapest cells, as many as the sum of its best IoUs. A cell is cheap if it is
-    near the centre, and its box and score are good. A cell that two boxes want goes to the cheaper.
+    A cell is cheap if it is near the centre, and its box and score are good. The next cheapest
+    learn the box too, since they vote on it. A cell that two boxes want goes to the cheaper.
     """
     box, cell = _nearby(centres, strides, bbox)
     iou = paired_ious(predicted[cell], bbox[box]).clip(1e-7, 1)
@@ -26,9 +38,12 @@ def assign(
 
     best = _ranks(box, -iou) < N_CANDIDATES
     quota = np.bincount(box[best], iou[best], len(bbox)).astype(int).clip(1)
-    chosen = np.flatnonzero(_ranks(box, cost) < quota[box])
-    chosen = chosen[_ranks(cell[chosen], cost[chosen]) == 0]
-    return cell[chosen], box[chosen], iou[chosen]
+    rank = _ranks(box, cost)
+    is_positive = rank < quota[box]
+    chosen = np.flatnonzero(is_positive | (rank < N_LEARNING))
+    chosen = chosen[_ranks(cell[chosen], cost[chosen] + 1e4 * ~is_positive[chosen]) == 0]
+    weight = (np.bincount(box[chosen])[box[chosen]] ** -0.5).astype(np.float32)
+    return Assignment(cell[chosen], box[chosen], (iou * is_positive)[chosen], weight)
 
 
 def _nearby(centres: Array, strides: Array, bbox: Array) -> tuple[Array, Array]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from chainer_det.models.auto import (
     AUTO,
-    SMALL_BOX_SIDE,
     Settings,
     TrainingBoxes,
     choose,
@@ -14,10 +13,12 @@ from chainer_det.models.auto import (
     to_stride,
 )
 
-INPUT_SIDES = (320, 704)
+INPUT_SIDES = (384, 704)
+# Of a small box, in input pixels. Below the anchors' 20, since a window then holds more objects.
+SMALL_BOX_SIDE = 12
 MIN_WINDOW = 256
 # A run sees `factor * sqrt(images)` windows of the smallest size, or as many pixels in larger ones.
-_LENGTH_FACTOR, _MIN_EPOCHS = 1000, 12
+_LENGTH_FACTOR, _MIN_EPOCHS = 850, 12
 
 
 def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:

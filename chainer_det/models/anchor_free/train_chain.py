@@ -41,16 +41,21 @@ class WindowEncoder:
 
 
 class AnchorFreeTrainChain(TrainChain[Targets]):
-    """Scores learn the IoU of their box (quality focal loss), and boxes their generalised IoU."""
+    """Scores learn the IoU of their box (quality focal loss), and boxes their generalised IoU.
+
+    `choice_weight` is that of a softmax loss among the classes at each object, which teaches them
+    apart sooner than the scores alone do.
+    """
 
     def __init__(
         self,
         model: AnchorFree,
         box_weight: NonNegative = 2,
         comm: Communicator | None = None,
+        choice_weight: NonNegative = 0.3,
     ) -> None:
         super().__init__(model, WindowEncoder(model), comm)
-        self.box_weight = box_weight
+        self.box_weight, self.choice_weight = box_weight, choice_weight
 
     def converter(self, batch: Sequence[Targets], device: object = None) -> tuple[object, ...]:
         images, bboxes, labels = zip(*batch)
@@ -60,21 +65,25 @@ class AnchorFreeTrainChain(TrainChain[Targets]):
         predicted, logits = self.model(imgs)
         on_host = to_cpu(self.xp.concatenate([predicted.array, logits.array], axis=2))
         centres, strides = cells(imgs.shape[2:], self.model.strides)
-        quality, positives = np.zeros(logits.shape, np.float32), []
+        quality, parts = np.zeros(logits.shape, np.float32), []
         for image, (rows, bbox, label) in enumerate(zip(on_host, bboxes, labels)):
-            cell, box, iou = assign(
-                centres, strides, rows[:, :4], sigmoid(rows[:, 4:]), bbox, label
-            )
-            quality[image, cell, label[box]] = iou
-            positives.append((cell + image * len(centres), bbox[box], iou))
-        columns = [np.concatenate(column) for column in zip(*positives)]
-        # The mean over ranks, because gradients are averaged over them too.
-        normaliser = max(self.comm.allreduce_obj(float(columns[2].sum())), 1) / self.comm.size
-        cell, wanted, iou = map(self.device.send, columns)
+            found = assign(centres, strides, rows[:, :4], sigmoid(rows[:, 4:]), bbox, label)
+            quality[image, found.cell, label[found.box]] = found.quality
+            cell = found.cell + image * len(centres)
+            parts.append((cell, bbox[found.box], label[found.box].astype(np.int32), found.weight))
+        columns = [np.concatenate(column) for column in zip(*parts)]
+        # Means over ranks, because gradients are averaged over them too.
+        totals = self.comm.allreduce_obj(np.array([quality.sum(), columns[3].sum()], float))
+        total_quality, total_weight = (totals.clip(1) / self.comm.size).tolist()
+        cell, wanted, label, weight = map(self.device.send, columns)
 
-        class_loss = F.sum(quality_focal_loss(logits, self.device.send(quality))) / normaliser
+        class_loss = F.sum(quality_focal_loss(logits, self.device.send(quality))) / total_quality
         errors = 1 - generalised_iou(predicted.reshape(-1, 4)[cell], wanted)
-        box_loss = F.sum(errors * iou) / normaliser
+        box_loss = F.sum(errors * weight) / total_weight
+        if self.choice_weight and len(cell):
+            chosen = logits.reshape(-1, logits.shape[2])[cell]
+            errors = F.softmax_cross_entropy(chosen, label, reduce="no")
+            class_loss += F.sum(errors * weight) * (self.choice_weight / total_weight)
         loss = class_loss + self.box_weight * box_loss
         chainer.report({"loss": loss, "loss/class": class_loss, "loss/box": box_loss}, self)
         return loss

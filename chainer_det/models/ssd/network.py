@@ -230,13 +230,14 @@ class _Extractor(chainer.Chain):
             self.pyramid = TopDown(strides, widths, pyramid_channels) if pyramid_channels else None
             self.extra = chainer.ChainList()
         self._widths = [pyramid_channels or width for width in widths]
-        self.grids: list[Any] = map_sizes(backbone, frame)[self._first_map :]
+        self.grids: Any = map_sizes(backbone, frame)[self._first_map :]
         init = chainer.initializers.HeNormal()
         while max(self.grids[-1]) > 2:
             narrow = L.Convolution2D(max(channels // 2, 1), 1, initialW=init)
             halve = L.Convolution2D(channels, 3, stride=2, pad=1, initialW=init)
             self.extra.append(chainer.Sequential(narrow, F.relu, halve, F.relu))
-            self.grids.append(tuple((n + 1) // 2 for n in self.grids[-1]))
+            height, width = self.grids[-1]
+            self.grids.append(((height + 1) // 2, (width + 1) // 2))
 
     def shape_extra_layers(self) -> list[Array]:
         """Returns a map of one cell for each level, which is enough to shape lazy parameters."""

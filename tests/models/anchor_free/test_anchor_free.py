@@ -30,14 +30,16 @@ def assigned(bbox, predicted=FIRST_GUESS):
 @given(st.floats(0, 60), st.floats(0, 90), st.floats(1, 36), st.floats(1, 38))
 def test_a_box_of_any_size_gets_a_cell(top, left, height, width):
     bbox = np.float32([[top, left, top + height, left + width]])
-    cell, _, iou = assigned(bbox)
+    found = assigned(bbox)
+    cell, iou = found.cell[found.quality > 0], found.quality[found.quality > 0]
     assert len(cell) and iou == pytest.approx(bbox_iou(FIRST_GUESS[cell], bbox)[:, 0], abs=1e-5)
+    assert (found.weight**2).sum() == pytest.approx(1)
 
 
 @given(st.integers(0, 20), st.integers(0, 999))
 def test_a_cell_learns_one_box(n, seed):
     np.random.seed(seed)
-    cell, _, _ = assigned(generate_random_bbox(n, (96, 128), 3, 80))
+    cell = assigned(generate_random_bbox(n, (96, 128), 3, 80)).cell
     assert len(set(cell)) == len(cell) and bool(n) == bool(len(cell))
 
 
@@ -45,7 +47,8 @@ def test_the_cells_that_predict_a_box_best_get_it():
     bbox, predicted = np.float32([[16, 16, 64, 64]]), FIRST_GUESS / 100
     good = np.flatnonzero((np.abs(CENTRES - 40).max(axis=1) == 12) & (STRIDES == 8))[:4]
     predicted[good] = bbox
-    assert sorted(assigned(bbox, predicted)[0]) == good.tolist()
+    found = assigned(bbox, predicted)
+    assert sorted(found.cell[found.quality > 0]) == good.tolist() and len(found.cell) == 10
 
 
 def test_the_losses_by_hand_and_their_gradients():
