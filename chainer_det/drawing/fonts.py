@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Iterator
+from importlib import metadata
 
 from anyascii import anyascii
-from matplotlib import font_manager, ft2font
 from PIL import ImageFont
+
+_BUNDLED = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
 
 
 def legible(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
@@ -18,6 +21,10 @@ def legible(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
 @functools.cache
 def _font_for(letters: frozenset[str]) -> str | None:
     """A font with ASCII and these letters. Captions that differ only in a score share an entry."""
+    if not letters:
+        return _default_font()
+    from matplotlib import ft2font  # Slow to import, and most names are ASCII.
+
     needed = [ord(letter) for letter in (*letters, *"Aa0.")]
     for path in itertools.chain([_default_font()], _installed_fonts()):
         try:
@@ -29,11 +36,20 @@ def _font_for(letters: frozenset[str]) -> str | None:
     return None
 
 
+@functools.cache
 def _default_font() -> str:
+    """Matplotlib's own, which some distributions move elsewhere."""
+    path = metadata.distribution("matplotlib").locate_file(_BUNDLED)
+    if os.path.isfile(str(path)):
+        return str(path)
+    from matplotlib import font_manager
+
     return font_manager.findfont("DejaVu Sans")
 
 
 def _installed_fonts() -> Iterator[str]:
+    from matplotlib import font_manager
+
     yield from sorted(font_manager.findSystemFonts())
 
 

@@ -80,3 +80,12 @@ def test_mixed16_holds_a_third_less_for_the_backward_pass():
         with half_precision():
             half = bytes_held(compute_loss(chain, updater.converter, batch, chain.device))
     assert half < 0.65 * full
+
+
+def test_frozen_stages_leave_nothing_in_the_graph():
+    x = np.zeros((1, 3, 32, 32), "f")
+    with use_kernels():
+        maps = ResNet18(frozen_bn=True, frozen_stages=2)(x)
+        for_the_image = ResNet18(frozen_bn=True, frozen_stages=2)(chainer.Variable(x))
+    assert [h.creator is None for h in maps] == [True, False, False, False]
+    assert for_the_image[0].creator is not None

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -168,13 +169,24 @@ class _ResNet(Backbone, chainer.Chain):
                 norm.gamma.array *= np.sqrt((norm.avg_var + norm.eps) / before) / factor
 
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
-        # Scaling the filters is cheaper than scaling the images.
-        filters = self.conv1.conv.W * self.xp.asarray(1 / IMAGENET_STD[None])
-        h = self.conv1(x, relu=True, filters=filters)
-        maps = [F.max_pooling_2d(h, 3, 2, 1, cover_all=False)]
+        with _graph_if_needed(self.conv1, x):
+            # Scaling the filters is cheaper than scaling the images.
+            filters = self.conv1.conv.W * self.xp.asarray(1 / IMAGENET_STD[None])
+            h = F.max_pooling_2d(
+                self.conv1(x, relu=True, filters=filters), 3, 2, 1, cover_all=False
+            )
+        maps = []
         for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
-            maps.append(layer(maps[-1]))
-        return maps[1:]
+            with _graph_if_needed(layer, h):
+                h = layer(h)
+            maps.append(h)
+        return maps
+
+
+def _graph_if_needed(stage: chainer.Link, x: chainer.Variable) -> AbstractContextManager[None]:
+    """Chainer would keep a frozen stage's inputs for a backward pass that never comes."""
+    learns = getattr(x, "requires_grad", False) or any(p.requires_grad for p in stage.params())
+    return nullcontext() if learns else chainer.no_backprop_mode()
 
 
 class ResNet18(_ResNet):
