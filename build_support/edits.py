@@ -138,7 +138,7 @@ EDITS = (
         for name, statement, assignment in (
             *(
                 (f"functions/math/{name}", "from scipy import special", LAZY_SPECIAL)
-                for name in ("erfinv", "erfcinv", "erfcx", "log_ndtr", "ndtri")
+                for name in ("erfinv", "erfcinv", "erfcx", "ndtri")
             ),
             (
                 "functions/math/sparse_matmul",
