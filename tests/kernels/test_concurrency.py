@@ -85,7 +85,7 @@ def test_each_thread_multiplies_on_its_own_number_of_blas_threads():
         with use_kernels(kernels, n_threads):
             start.wait()
             for _ in range(20):
-                F.convolution_2d(X, W, stride=2)
+                F.deconvolution_2d(X, W.swapaxes(0, 1), stride=2)
 
     with (
         mock.patch.object(np, "tensordot", watching(np.tensordot)),

@@ -7,6 +7,7 @@ from chainer.functions.connection import convolution_2d, deconvolution_2d
 
 from chainer_det.kernels.cpu import convolution
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
+from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.gpu import convolution as gpu_convolution
 from chainer_det.kernels.gpu import cudnn
 
@@ -19,7 +20,7 @@ NODES = {
 
 def correct(kind, first, second, shape, window):
     if kind == "Forward":
-        return to_nchw(convolution.convolve(to_nhwc(first), second, None, window, shape[2:]))
+        return to_nchw(convolution.convolve(to_nhwc(first), second, Finish(), window, shape[2:]))
     if kind == "BackwardData":
         return to_nchw(convolution.input_gradient(to_nhwc(second), first, window, shape[2:]))
     return convolution.weight_gradient(to_nhwc(first), to_nhwc(second), window)

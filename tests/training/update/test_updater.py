@@ -99,8 +99,8 @@ def test_half_precision_rounds_as_float16_does(kernels):
     with use_kernels(kernels), half_precision():
         y = chainer.functions.convolution_2d(x, W)
     chainer.functions.sum(y).backward()
-    assert y.dtype == W.grad.dtype == np.float32
-    assert (y.array == y.array.astype("e")).all() and (W.grad == W.grad.astype("e")).all()
+    assert (y.dtype, W.grad.dtype) == (np.float16, np.float32)
+    assert (W.grad == W.grad.astype("e")).all()
     assert 0 < np.abs(y.array - exact).max() < 0.02
 
 
