@@ -75,34 +75,34 @@ def read_image(
 
 def read_pixels(path: str | Path, rule: ImageRule = DEFAULT_RULE) -> np.ndarray:
     """An HWC uint8 RGB image."""
-    with _opened(path) as image:
-        orientation = _orientation(image)
-        pixels = _decode(image, path, rule)
+    with opened(path) as image:
+        orientation = orientation_of(image)
+        pixels = decoded(image, path, rule)
         if pixels.dtype != np.uint8:
             pixels = to_8_bits(pixels, rule.pixel_range)
         if pixels.shape[2] == 1:
             pixels = pixels.repeat(3, axis=2)
         if image.format != "TIFF":
-            return _turn(pixels, orientation) if rule.exif == "apply" else pixels
-        if _is_turned(image, rule):  # The decoders turn TIFF images themselves.
+            return turn(pixels, orientation) if rule.exif == "apply" else pixels
+        if is_turned_by(image, rule):  # The decoders turn TIFF images themselves.
             return pixels
-        return _turn(pixels, _INVERSE_ORIENTATION.get(orientation, orientation))
+        return turn(pixels, _INVERSE_ORIENTATION.get(orientation, orientation))
 
 
 def probe(path: str | Path, rule: ImageRule = DEFAULT_RULE, decode: bool = False) -> Probe:
     """Check that an image is whole. JPEG and PNG images are decoded only on request."""
-    with _opened(path) as image:
-        is_sideways = _orientation(image) in (5, 6, 7, 8)
+    with opened(path) as image:
+        is_sideways = orientation_of(image) in (5, 6, 7, 8)
         width, height = image.size
         if is_sideways and image.format == "TIFF":  # Pillow gives its upright size.
             width, height = height, width
-        turned = is_sideways and _is_turned(image, rule)
-        is_deep, losses, values = _is_deep(image), _losses(image), None
+        turned = is_sideways and is_turned_by(image, rule)
+        is_deep, losses, values = has_deep_values(image), _losses(image), None
         if image.format == "PNG" and not decode:
             image.verify()
         elif decode or image.format != "JPEG" or not _ends_like_a_jpeg(path):
             image.draft(None, (256, 256))
-            values = _decode(image, path, rule)
+            values = decoded(image, path, rule)
             if rule.pixel_range == "high_byte" and values.dtype != np.uint8:
                 to_8_bits(values, "high_byte")  # Raises for values that have none.
         size = (width, height) if turned else (height, width)
@@ -136,7 +136,7 @@ def has_common_suffix(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def opened(path: str | Path) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]  # Older Pillows lack AVIF.
     try:
@@ -181,7 +181,7 @@ def _why_unidentified(path: str | Path) -> str:
     return "not a JPEG, PNG, BMP, TIFF, WebP, AVIF, GIF, JPEG 2000 or PNM image"
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     """Call this before decoding, which removes a TIFF's tag."""
     if image.format != "TIFF" and "exif" not in image.info:
         return 1
@@ -191,11 +191,11 @@ def _orientation(image: Image.Image) -> int:
         return 1  # Viewers ignore a broken tag too.
 
 
-def _is_turned(image: Image.Image, rule: ImageRule) -> bool:
+def is_turned_by(image: Image.Image, rule: ImageRule) -> bool:
     return rule.exif == "apply" or (rule.version == 1 and image.format == "TIFF")
 
 
-def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation not in range(2, 9):
         return pixels
     # A fresh image, since Pillow rewrites the other tags and fails on damaged ones.
@@ -205,7 +205,7 @@ def _turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return _as_array(image)
 
 
-def _is_deep(image: Image.Image) -> bool:
+def has_deep_values(image: Image.Image) -> bool:
     if image.mode == "F" or image.mode.startswith("I"):
         return True
     if image.mode not in ("RGB", "RGBA"):
@@ -231,12 +231,12 @@ def _losses(image: Image.Image) -> list[str]:
     return losses
 
 
-def _decode(image: Image.Image, path: str | Path, rule: ImageRule) -> np.ndarray:
+def decoded(image: Image.Image, path: str | Path, rule: ImageRule) -> np.ndarray:
     """HWC with one or three channels: uint8, or as stored if the image is deep."""
     if image.mode == "F" or image.mode.startswith("I"):
         return np.asarray(image)[..., None]
     # Pillow keeps only the high byte of 16-bit colour.
-    if rule.pixel_range != "high_byte" and _is_deep(image):
+    if rule.pixel_range != "high_byte" and has_deep_values(image):
         values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
         if values is None:
             raise ValueError("its 16-bit colour cannot be decoded")

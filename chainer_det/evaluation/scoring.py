@@ -20,6 +20,7 @@ from chainer_det.config.tree import Origin, Place, Section
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.data.recognition.nodes import spell_out
+from chainer_det.data.splits import SPLITS
 from chainer_det.errors import UserError
 from chainer_det.evaluation.advice import advise
 from chainer_det.evaluation.reading_results import read_results
@@ -36,7 +37,6 @@ from chainer_det.schema import Config, Keys, load_config
 from chainer_det.training.evaluators.base import run_evaluations
 from chainer_det.training.runs.run_folder import CONFIG, read_info
 
-SPLITS = ("valid", "test", "train")
 N_MASKS_SHOWN = 6
 _UNUSED_DATA = {"type": "Shapes"}  # Stands in for `data.train`, which is a required key.
 

@@ -17,14 +17,14 @@ _USE_DETECT = "`detect` takes paths, PIL images and (height, width, 3) arrays"
 def pixels_of(image: object, rule: images.ImageRule) -> Array:
     """A PIL image or an HWC array as HWC uint8 RGB, read by `rule` as its file would be."""
     if isinstance(image, Image.Image):
-        if images._is_deep(image) and (file := getattr(image, "filename", None)):
+        if images.has_deep_values(image) and (file := getattr(image, "filename", None)):
             return images.read_pixels(file, rule)  # Pillow drops half of 16-bit colour.
         is_turned = rule.exif == "apply" and image.format != "TIFF"  # Pillow turns a TIFF itself.
-        orientation = images._orientation(image) if is_turned else 1
-        values = images._decode(image, "", images.ImageRule(version=rule.version))
+        orientation = images.orientation_of(image) if is_turned else 1
+        values = images.decoded(image, "", images.ImageRule(version=rule.version))
         if values.dtype != np.uint8:
             values = to_8_bits(values, rule.pixel_range)
-        return images._turn(_as_rgb(values), orientation)
+        return images.turn(_as_rgb(values), orientation)
     if not isinstance(image, np.ndarray):
         raise UserError(f"{_USE_DETECT}, or a list of them; got {type(image).__name__}")
     values = image[..., None] if image.ndim == 2 else image

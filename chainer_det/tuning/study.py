@@ -162,6 +162,7 @@ class _Study:
         for extension in extensions_of(trainer, Saving):  # type: ignore[type-abstract]
             extension.on_divergence = end_trial
         priority = chainer.training.PRIORITY_WRITER - 40
+        # Chainer sets attributes on an extension, which a bound method does not take.
         trainer.extend(functools.partial(self.watch), "_tune", priority=priority)
 
     def watch(self, trainer: Trainer) -> None:

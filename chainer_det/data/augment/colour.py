@@ -47,7 +47,7 @@ class RandomDistort(Augmentation):
         scene.recolour(
             functools.partial(_look_up, contrast[brightness] if contrast_first else brightness)
         )
-        scene.recolour(functools.partial(_look_up_in_hsv, in_hsv))
+        scene.recolour(functools.partial(look_up_in_hsv, in_hsv))
         if stretch and not contrast_first:
             scene.recolour(functools.partial(_look_up, contrast))
 
@@ -73,5 +73,5 @@ def _look_up(table: Array, pixels: Array) -> Array:
     return cv2.LUT(pixels, table)
 
 
-def _look_up_in_hsv(table: Array, pixels: Array) -> Array:
+def look_up_in_hsv(table: Array, pixels: Array) -> Array:
     return cv2.cvtColor(cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), table), cv2.COLOR_HSV2RGB)

@@ -1,12 +1,12 @@
 """Darknet's augmentations for detection. Its flip is `RandomFlip`."""
 
+import functools
 from typing import Annotated
 
-import cv2
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Range, Share
+from chainer_det.data.augment.colour import look_up_in_hsv
 from chainer_det.data.augment.geometry import Ratio, reframe
 from chainer_det.data.augment.scene import Augmentation, Scene
 
@@ -44,9 +44,4 @@ class DarknetDistort(Augmentation):
         factors = rng.uniform(1, self.largest_factors) ** rng.choice([-1, 1], 2)
         scaled = np.rint(levels[:, None] * factors).clip(0, 255)
         table = np.column_stack([hue, scaled]).astype(np.uint8)[None]
-
-        def change(pixels: Array) -> Array:
-            hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
-            return cv2.cvtColor(cv2.LUT(hsv, table), cv2.COLOR_HSV2RGB)
-
-        scene.recolour(change)
+        scene.recolour(functools.partial(look_up_in_hsv, table))

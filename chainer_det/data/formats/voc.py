@@ -46,7 +46,7 @@ from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.progress import progress
 
 _XML_FOLDERS = ("Annotations", "Annotation", "xml", "xmls", "labels")
-_IMAGE_FOLDERS = ("JPEGImages", "images", "image", "imgs", "img")
+IMAGE_FOLDERS = ("JPEGImages", "images", "image", "imgs", "img")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -123,9 +123,9 @@ def _find_xml_folder(root: Path) -> Path:
 
 
 def _find_image_folder(root: Path, xml_folder: Path) -> Path:
-    named = child(root, *_IMAGE_FOLDERS)
+    named = child(root, *IMAGE_FOLDERS)
     if named is None and xml_folder == root and fold(root.name) in map(fold, _XML_FOLDERS):
-        named = child(root.parent, *_IMAGE_FOLDERS)
+        named = child(root.parent, *IMAGE_FOLDERS)
     return named or root
 
 

@@ -16,7 +16,7 @@ from chainer_det.data.formats.parsing.finding_files import (
     read_lines,
     require_folder,
 )
-from chainer_det.data.images import _opened
+from chainer_det.data.images import opened
 from chainer_det.data.names import name_key
 from chainer_det.errors import UserError, listing
 from chainer_det.samples import VOID
@@ -159,7 +159,7 @@ def _mask_values(names: Mapping[int, str | None], annotations: Annotations) -> d
 
 def _read(file: str, knows_colours: bool) -> tuple[Array, bool]:
     """The values, or else the colours as 0xRRGGBB, and whether they are colours."""
-    with _opened(file) as image:
+    with opened(file) as image:
         if image.format == "JPEG":
             raise UserError(f"{file}: JPEG changes values, so a mask must be a PNG or a TIFF")
         if len(image.getbands()) == 1 and not (knows_colours and image.mode == "P"):

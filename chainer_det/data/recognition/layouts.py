@@ -9,6 +9,7 @@ from pathlib import Path
 
 from chainer_det.data.checking.findings import Findings
 from chainer_det.data.formats.parsing.finding_files import fold
+from chainer_det.data.formats.voc import IMAGE_FOLDERS
 from chainer_det.data.formats.yolo import label_folders
 from chainer_det.data.formats.yolo_description import CLASS_LISTS, DESCRIPTIONS, Description
 from chainer_det.data.recognition.folders import (
@@ -31,7 +32,6 @@ Export = dict[str, list[Node]]  # By split.
 
 WHOLE = "whole"  # The only split of an export that is not divided.
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "xml", "xmls", "labels", "ann", "json")
-_IMAGE_FOLDERS = ("JPEGImages", "images", "image", "imgs", "img")
 _FILE_FORMATS = {".json": "COCO", ".xml": "CVAT", **dict.fromkeys(TABLES, "CSV")}
 _FOLDER_FORMATS = ("VOC", "LabelMe")  # These have a file for each image.
 
@@ -210,7 +210,7 @@ def _part_of_yolo(path: Path) -> list[Export]:
 
 
 def _file_for_each_image(folder: Folder) -> Iterator[Export]:
-    images = folder.named(*_IMAGE_FOLDERS)
+    images = folder.named(*IMAGE_FOLDERS)
     for kind in _FOLDER_FORMATS:
         places = [f for f in folder.named(*_ANNOTATION_FOLDERS) if f.holds(kind)]
         places += [folder] if kind in folder.files else [f for f in images if f.holds(kind)]
@@ -278,13 +278,13 @@ def _file_export(kind: str, file: Path, root: Folder) -> Export:
 
 def _images_of(file: Path, root: Folder) -> Path:
     """The likeliest folder that has the file's first image, or else the likeliest."""
-    general = root.named(*_IMAGE_FOLDERS)
+    general = root.named(*IMAGE_FOLDERS)
     # `instances_train2017.json` describes `train2017`, or else `train`.
     names = (file.stem, file.stem.partition("_")[2])
     own = [f for place in (*general, root) for f in place.named(*names)]
     split = split_in(file.stem)
     own += [f for place in (*general, root) for s, f in place.split_folders() if s == split]
-    own = [inner for f in own for inner in (*f.named(*_IMAGE_FOLDERS), f)]
+    own = [inner for f in own for inner in (*f.named(*IMAGE_FOLDERS), f)]
     likely = [folder.path for folder in (*own, *general, root)]
     name = (first_image(file) or "").replace("\\", "/")
     # A name with a folder in it most often starts at the file.

@@ -132,8 +132,8 @@ class DatasetWriter(abc.ABC):
 
 def _is_read_sideways(file: Path, rule: images.ImageRule) -> bool:
     """Whether the run ignores an EXIF rotation that other readers would apply to the original."""
-    with images._opened(file) as image:
-        return images._orientation(image) in range(2, 9) and not images._is_turned(image, rule)
+    with images.opened(file) as image:
+        return images.orientation_of(image) in range(2, 9) and not images.is_turned_by(image, rule)
 
 
 def _unique_stems(inputs: Iterable[Path]) -> dict[Path, str]:

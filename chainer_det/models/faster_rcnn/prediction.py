@@ -47,13 +47,10 @@ class TwoStagePrediction(DetectorModel):
         bbox = decoding.decode(
             rois[:, None] * np.tile(np.divide(original, size), 2), offsets[:, 1:]
         )
-        return (
-            decoding.select_detections(
-                bbox.clip(0, np.tile(original, 2).astype(np.float32)),
-                decoding.class_scores(logits),
-                self.score_thresh,
-                self.nms_thresh,
-            )
-            .best(self.max_detections)
-            .clipped(original)
-        )
+        return decoding.select_detections(
+            bbox.clip(0, np.tile(original, 2).astype(np.float32)),
+            decoding.class_scores(logits),
+            self.score_thresh,
+            self.nms_thresh,
+            limit=self.max_detections,
+        ).clipped(original)

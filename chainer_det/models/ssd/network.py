@@ -230,6 +230,7 @@ class _Extractor(chainer.Chain):
             self.pyramid = TopDown(strides, widths, pyramid_channels) if pyramid_channels else None
             self.extra = chainer.ChainList()
         self._widths = [pyramid_channels or width for width in widths]
+        # Pairs, where ChainerCV's square networks have sides.
         self.grids: Any = map_sizes(backbone, frame)[self._first_map :]
         init = chainer.initializers.HeNormal()
         while max(self.grids[-1]) > 2:

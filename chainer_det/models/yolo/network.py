@@ -165,7 +165,8 @@ class YOLO(DetectorModel):
             self.nms_thresh,
             self.max_candidates,
             self.vote_thresh,
-        ).best(self.max_detections)
+            self.max_detections,
+        )
         zoom = np.divide(size, fit_inside(size, self.frame))
         return replace(found, bbox=found.bbox - shift).scaled(zoom).clipped(size)
 

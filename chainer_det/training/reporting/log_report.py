@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import chainer
-import numpy as np
 from chainer.training import Trainer
 
 from chainer_det.errors import RunError
 from chainer_det.files import atomic_write
 from chainer_det.training.access import extensions_of
+from chainer_det.training.growing_text import GrowingText
 from chainer_det.training.reporting.throttle import Throttle
 from chainer_det.training.runs.file_names import literal
 from chainer_det.training.timing.stopping import is_last
@@ -50,7 +50,7 @@ class LogReport(chainer.training.extensions.LogReport):
         self.output_templates = [literal(filename)]
         # Each entry is encoded once for the file, and compressed once for snapshots.
         self._lines: list[bytes] = []
-        self._compressor, self._compressed = zlib.compressobj(), bytearray()
+        self._saved = GrowingText()
         self._path: Path | None = None  # Set while the file lacks entries.
         self._throttle = Throttle(WRITING_SHARE)
         self._sums: dict[str, list[float]] = {}
@@ -111,7 +111,7 @@ class LogReport(chainer.training.extensions.LogReport):
     def _append(self, entry: LogEntry) -> None:
         self._entries.append(entry)
         self._lines.append(_encode(entry))
-        self._compressed += self._compressor.compress(json.dumps(entry).encode() + b"\n")
+        self._saved.append(json.dumps(entry).encode() + b"\n")
 
     def _write(self) -> None:
         if self._path is None:
@@ -125,7 +125,7 @@ class LogReport(chainer.training.extensions.LogReport):
 
     def start_from(self, entries: list[LogEntry]) -> None:
         self._entries, self._lines = [], []
-        self._compressor, self._compressed = zlib.compressobj(), bytearray()
+        self._saved = GrowingText()
         for entry in entries:
             self._append(entry)
 
@@ -138,8 +138,7 @@ class LogReport(chainer.training.extensions.LogReport):
                 entries = list(map(json.loads, zlib.decompress(compressed).splitlines()))
             self.start_from(entries or [])
         else:
-            whole = self._compressed + self._compressor.copy().flush()
-            serializer("entries", np.frombuffer(whole, np.int8))
+            serializer("entries", self._saved.compressed())
         if hasattr(self._trigger, "serialize"):
             self._trigger.serialize(serializer["trigger"])
 

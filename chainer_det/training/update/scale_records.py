@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import chainer
-import numpy as np
 from chainer.training import Trainer
 
 from chainer_det.errors import RunError
 from chainer_det.files import atomic_write
+from chainer_det.training.growing_text import GrowingText
 from chainer_det.training.update.adaptive_scaling import COLUMNS, AdaptiveScaling, Row
 
 PROFILE = "profile.csv"
@@ -24,14 +24,16 @@ class ScaleRecords(chainer.training.Extension):
 
     def __init__(self, scaling: AdaptiveScaling) -> None:
         self._scaling = scaling
-        self._tables = {name: _Table(f"{header}\n".encode()) for name, header in COLUMNS.items()}
+        self._tables = {
+            name: GrowingText(f"{header}\n".encode()) for name, header in COLUMNS.items()
+        }
 
     def initialize(self, trainer: Trainer) -> None:
         if trainer.stop_trigger(trainer):
             return
         for name, table in self._tables.items():
             with atomic_write(Path(trainer.out, name), sync=False) as file:
-                file.write(zlib.decompress(table.compressed()))
+                file.write(zlib.decompress(table.compressed().data))
         self._write_profile(trainer)
 
     def __call__(self, trainer: Trainer) -> None:
@@ -51,29 +53,15 @@ class ScaleRecords(chainer.training.Extension):
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         for name, table in self._tables.items():
             if isinstance(serializer, chainer.Serializer):
-                serializer(name, np.frombuffer(table.compressed(), np.int8))
+                serializer(name, table.compressed())
             else:
-                self._tables[name] = _Table(zlib.decompress(serializer(name, None)))
+                self._tables[name] = GrowingText(zlib.decompress(serializer(name, None)))
         for event, seconds in self._scaling.seconds.items():
             self._scaling.seconds[event] = serializer(event, seconds)
 
     def _write_profile(self, trainer: Trainer) -> None:
         with atomic_write(Path(trainer.out, PROFILE), sync=False) as file:
             file.write(_encode([("event_name", "time_elapsed"), *self._scaling.seconds.items()]))
-
-
-class _Table:
-    """A growing file's content, of which each part is compressed once."""
-
-    def __init__(self, content: bytes) -> None:
-        self._compressor, self._compressed = zlib.compressobj(), bytearray()
-        self.append(content)
-
-    def append(self, content: bytes) -> None:
-        self._compressed += self._compressor.compress(content)
-
-    def compressed(self) -> bytearray:
-        return self._compressed + self._compressor.copy().flush()
 
 
 def _encode(rows: Iterable[Row]) -> bytes:
