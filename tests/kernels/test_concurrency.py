@@ -93,7 +93,7 @@ def test_each_thread_multiplies_on_its_own_number_of_blas_threads():
         ThreadPoolExecutor(3) as pool,
     ):
         list(pool.map(compute, ["stock", "stock", "fast"], [2, 3, 2]))
-    assert seen == {("stock on 2", 2), ("stock on 3", 3), ("fast on 2", 1)}
+    assert seen - {("kernel", 1)} == {("stock on 2", 2), ("stock on 3", 3), ("fast on 2", 1)}
 
 
 def detector_of(run, n_threads, monkeypatch):

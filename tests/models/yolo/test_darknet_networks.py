@@ -85,7 +85,8 @@ def test_chainercv_finds_the_same_with_our_weights(kind, narrow):
     assert len(label) > 5 and label.tolist() == expected[1][rows].tolist()
     # Boxes whose scores differ only by rounding may come in either order.
     apart = abs(bbox[:, None] - clipped[rows]).max(axis=2) + 1e3 * (label[:, None] != label)
-    assert sorted(order := apart.argmin(axis=1)) == list(range(len(rows)))
+    order = apart.argmin(axis=1)
+    assert sorted(order) == list(range(len(rows)))
     rows = rows[order]
     np.testing.assert_allclose(score, expected[2][rows], 1e-3)
     np.testing.assert_allclose(bbox, clipped[rows], atol=0.1)
