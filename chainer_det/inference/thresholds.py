@@ -18,7 +18,7 @@ class Threshold(NamedTuple):
     source: str
 
     def __str__(self) -> str:
-        return f"Threshold {self.value:.3g} ({self.source})."
+        return f"Threshold {self.value:g} ({self.source})."
 
 
 def require_valid(setting: ThresholdSetting, name: str) -> None:

@@ -73,6 +73,7 @@ def test_the_best_threshold_belongs_to_its_weights(cli, run):
     assert load_detector(run).detect(PIXELS).threshold == 0.6
     load_detector(run).thresholds.save_best(0.125)
     assert "Threshold 0.5 (the default)" in cli(*predict).out
+    assert "Threshold 0.9999 (as given)" in cli(*predict, "--threshold", "0.9999").out
     assert "Threshold 0.125 (the best F1" in cli(*predict, "--threshold", "best").out
     result = load_detector(run).detect(PIXELS)
     rows = json.loads(Path("out/detections.json").read_text())
