@@ -52,7 +52,10 @@ def test_blocks_of_two_threads_may_end_in_the_order_that_they_began():
         stack.enter_context(half_precision())
         return convolved()
 
-    before, stock = process_settings(), convolved()
+    before = process_settings()
+    # The block that remains sets BLAS's threads for all, which changes the bits on some processors.
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        stock = convolved()
     with ThreadPoolExecutor(1) as other, contextlib.ExitStack() as first:
         second = contextlib.ExitStack()
         enter(first, 3)
