@@ -57,7 +57,7 @@ class AnchorFree(DetectorModel):
         min_stride: Count = 8,
         channels: Count = 96,
         depth: Count = 2,
-        nms_thresh: Share = 0.6,
+        nms_thresh: Share = 0.5,
         vote_thresh: Share | None = 0.7,
         max_detections: Count = 300,
     ) -> None:
