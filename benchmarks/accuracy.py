@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py DATA [--recipes NAME ...] [--datasets NAME ...] [KEY=VALUE ...]
 
 DATA holds the folders bccd, aquarium, hit-uav and nuclei; docs/accuracy.md describes them.
-Each run has one thread and takes up to an hour. Repeat the command to resume where it stopped.
+Each run has one thread and takes up to an hour, or over two for finetune_large.
+Repeat the command to resume where it stopped.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 
 DATASETS = ("bccd", "aquarium", "hit-uav", "nuclei")
 PROGRAM = (sys.executable, "-m", "chainer_det")
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 def data_settings(root: Path, scored: str) -> list[str]:
@@ -42,7 +44,7 @@ def train(recipe: str, settings: list[str], out: Path) -> float:
     earlier = float(record.read_text()) if record.exists() else 0
     job = subprocess.Popen(
         [*PROGRAM, "train", recipe, *settings, f"out={out}", "--resume", "latest"],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=ONE_THREAD,
         stdout=sys.stderr,
     )
     before = os.times()
@@ -63,7 +65,8 @@ def result_of(recipe: str, settings: list[str], out: Path) -> dict[str, float]:
     saved = out.with_name(f"{out.name}.json")
     if not saved.exists():
         minutes = train(recipe, settings, out)
-        scores = json.loads(subprocess.check_output([*PROGRAM, "eval", str(out), "--json"]))
+        printed = subprocess.check_output([*PROGRAM, "eval", str(out), "--json"], env=ONE_THREAD)
+        scores = json.loads(printed)
         saved.write_text(json.dumps(scores | {"minutes": minutes, "settings": settings}))
     result = json.loads(saved.read_text())
     if result["settings"] != settings:
