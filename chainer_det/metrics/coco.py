@@ -97,10 +97,15 @@ def coco_scores(
     most_true = max(_commonest_count(truth.label[~truth.crowd]) for truth in truths)
     notice = None
     if most_true > LIMIT or unlimited["ap50_all"] > summary["ap50"] + 0.005:
+        cause = (
+            f"one image has {most_true} boxes of one class"
+            if most_true > LIMIT
+            else "some right detections rank below that"
+        )
         notice = (
-            f"COCO's scores count only {LIMIT} detections of a class in an image, and one image "
-            f"has up to {most_true} boxes of one class. Without that limit, ap50_all is "
-            f"{unlimited['ap50_all']:.3f} and ap_all is {unlimited['ap_all']:.3f}."
+            f"COCO's scores count only {LIMIT} detections of a class in an image, and {cause}. "
+            f"Without that limit, ap50_all is {unlimited['ap50_all']:.3f} "
+            f"and ap_all is {unlimited['ap_all']:.3f}."
         )
     return CocoScores(
         summary=summary,

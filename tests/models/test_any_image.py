@@ -104,6 +104,19 @@ def test_dense_images_are_scored_with_and_without_cocos_limit(cli):
     assert [scores["ap"], scores["ap_all"]] == pytest.approx(precision.mean(axis=(0, 1))[1:])
     assert (scores["ap50"], scores["ap50_all"]) == pytest.approx((26 / 101, 1))
     assert "only 100 detections" in printed.err
+    assert "one image has 400 boxes" in printed.err
+
+
+def test_a_limit_reached_by_false_alarms_is_not_blamed_on_the_labels(cli):
+    data = dense_data(n=5)
+    right = json.loads(Path("found.json").read_text())
+    wrong = right[0] | {"bbox": [0, 0, 50, 50], "score": 1}
+    write("found.json", json.dumps([wrong] * 100 + right[1:]))
+    printed = cli("eval", experiment(), *data, "--detections", "found.json", "--json")
+    scores = json.loads(printed.out)
+    assert scores["ap50"] == 0 < scores["ap50_all"]
+    assert "some right detections rank below" in printed.err
+    assert "25 boxes" not in printed.err
 
 
 def test_the_limit_of_detections_is_pointed_out_and_can_be_fitted(cli):
