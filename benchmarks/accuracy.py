@@ -3,7 +3,7 @@
     python benchmarks/accuracy.py DATA [--recipes NAME ...] [--datasets NAME ...] [KEY=VALUE ...]
 
 DATA holds the folders bccd, aquarium, hit-uav and nuclei; docs/accuracy.md describes them.
-Each run has one thread and takes about an hour or less, or two for finetune_large.
+Each run has one thread and takes about an hour or less, or up to three for finetune_large.
 Repeat the command to resume where it stopped.
 """
 

@@ -18,7 +18,7 @@ INPUT_SIDES = (384, 704)
 SMALL_BOX_SIDE = 12
 MIN_WINDOW = 256
 # A run sees `factor * sqrt(images)` windows of the smallest size, or as many pixels in larger ones.
-_LENGTH_FACTOR, _MIN_EPOCHS = 850, 12
+_LENGTH_FACTOR, _MIN_EPOCHS = 1100, 12
 
 
 def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
