@@ -3,46 +3,77 @@
 import contextlib
 import functools
 import hashlib
+import io
+import json
 import os
-import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import cv2
+import msgspec
 import numpy as np
 import PIL
 
+from chainer_det.data.annotations import Annotations
 from chainer_det.files import cache_folder
 
 T = TypeVar("T")
+Arrays = dict[str, np.ndarray]
+Found = TypeVar("Found", Arrays, Annotations)
 File = str | bytes | Path
 
 MIN_FILES = 2000  # Fewer are scanned in about a second.
 SETTLING_SECONDS = 2  # Some file systems round times so far that a second change may not show.
+_STRUCTURE = "<annotations>"
 
 
-def remembered(name: object, files: Sequence[File], settings: object, scan: Callable[[], T]) -> T:
-    """`scan()`, which must depend only on `files` and on the `repr` of `settings`.
+def remembered(
+    name: object, files: Sequence[File], settings: object, scan: Callable[[], Found]
+) -> Found:
+    """Return `scan()`, which must depend only on `files` and on the `repr` of `settings`.
 
-    Each `name` has one entry, so the cache does not grow as a dataset is edited.
+    Each `name` has one entry, so the cache does not grow as a dataset is edited. An entry is an
+    NPZ file without pickle, behind its key and its checksum.
     """
     if len(files) < MIN_FILES:
         return scan()
     started, states = time.time(), _states(files)
     key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), states.tobytes())
     path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         entry = path.read_bytes()
         if entry[:64] == key + _digest(entry[64:]):
-            return pickle.loads(entry[64:])
+            arrays: Any = dict(np.load(io.BytesIO(entry[64:]), allow_pickle=False))
+            return from_arrays(arrays, Annotations) if _STRUCTURE in arrays else arrays
     result = scan()
     if states[:, 0].max() / 1e9 < started - SETTLING_SECONDS:
-        content = pickle.dumps(result)
+        content = io.BytesIO()
+        arrays = result if isinstance(result, dict) else to_arrays(result)
+        np.savez(content, **arrays)
         with contextlib.suppress(OSError):  # A full or read-only home only costs time.
-            _write(path, key + _digest(content) + content)
+            _write(path, key + _digest(content.getvalue()) + content.getvalue())
     return result
+
+
+def to_arrays(value: object, name: str = _STRUCTURE) -> Arrays:
+    """Flatten a dataclass: its arrays stay arrays, and the rest becomes JSON under `name`."""
+    arrays: Arrays = {}
+
+    def set_aside(array: np.ndarray) -> str:
+        arrays[key := f"{name}.{len(arrays)}"] = array
+        return key
+
+    text = json.dumps(msgspec.to_builtins(value, enc_hook=set_aside))
+    return arrays | {name: np.frombuffer(text.encode(), np.uint8)}
+
+
+def from_arrays(arrays: Arrays, kind: type[T], name: str = _STRUCTURE) -> T:
+    """Undo `to_arrays`."""
+    structure = json.loads(arrays[name].tobytes())
+    return msgspec.convert(structure, kind, dec_hook=lambda _, key: arrays[key])
 
 
 def _states(files: Iterable[File]) -> np.ndarray:
@@ -64,8 +95,9 @@ def _digest(*parts: str | bytes) -> bytes:
 @functools.cache
 def _version() -> bytes:
     """Other code may read the same files differently."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return _digest(PIL.__version__, np.__version__, *(file.read_bytes() for file in sources))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    libraries = PIL.__version__, cv2.__version__, np.__version__
+    return _digest(*libraries, *(file.read_bytes() for file in sources))
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -1,8 +1,10 @@
 import os
+import pickle
 import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from chainer_det.data import VOC, YOLO, scan_cache
@@ -48,6 +50,8 @@ def test_a_second_scan_opens_no_file_and_finds_the_same(kind):
     before = sorted(Path("data").rglob("*"))
     first = scan(kind)
     with (
+        mock.patch.object(pickle, "loads", side_effect=AssertionError),
+        mock.patch.object(pickle, "load", side_effect=AssertionError),
         mock.patch.object(voc, "read_xml", side_effect=AssertionError),
         mock.patch.object(yolo, "read_lines", side_effect=AssertionError),
         mock.patch.object(image_checks, "probe", side_effect=AssertionError),
@@ -83,3 +87,32 @@ def test_files_that_have_only_just_changed_are_not_remembered(kind, monkeypatch)
     monkeypatch.setattr(scan_cache, "SETTLING_SECONDS", 60)
     scan(kind)
     assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize("kind", ["txt"], indirect=True)
+def test_outlines_and_names_that_are_no_utf8_come_back_from_the_cache(kind):
+    name = os.fsdecode(b"caf\xe9")
+    blank_image(f"data/images/{name}.png")
+    write(f"data/labels/{name}.txt", "0 0.1 0.1 0.9 0.1 0.9 0.9")
+    time.sleep(0.02)
+    first = YOLO("data/data.yaml", masks=True)
+    with (
+        mock.patch.object(yolo, "read_lines", side_effect=AssertionError),
+        mock.patch.object(image_checks, "probe", side_effect=AssertionError),
+    ):
+        second = YOLO("data/data.yaml", masks=True)
+    np.testing.assert_equal(vars(second._annotations.outlines), vars(first._annotations.outlines))
+    assert second.record(2).id == name and second.mask(2).any()
+
+
+def test_no_flipped_bit_changes_what_is_remembered(kind):
+    def recall():
+        return scan_cache.remembered("x", ["data/data.yaml"], None, lambda: {"n": np.arange(5)})
+
+    recall()
+    (entry,) = Path("cache/chainer_det/scans").iterdir()
+    for position in range(0, entry.stat().st_size, 7):
+        content = bytearray(entry.read_bytes())
+        content[position] ^= 1
+        entry.write_bytes(content)
+        np.testing.assert_equal(recall(), {"n": np.arange(5)})

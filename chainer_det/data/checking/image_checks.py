@@ -10,7 +10,7 @@ from chainer_det.data.annotations import Annotations
 from chainer_det.data.checking.findings import MAX_ERRORS_SHOWN, N_EXAMPLES, Findings
 from chainer_det.data.images import VERSION_1_FORMATS, ImageRule, Probe, probe
 from chainer_det.data.pixel_range import PixelRange
-from chainer_det.data.scan_cache import remembered
+from chainer_det.data.scan_cache import from_arrays, remembered, to_arrays
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 
@@ -50,12 +50,14 @@ def check_images(
 ) -> tuple[Annotations, list[Levels]]:
     """Fill in unknown sizes. Bad files and sizes that disagree are all listed in one error."""
     files = annotations.files.tolist()
-    sizes, readable, levels, findings = remembered(
+    arrays = remembered(
         ("images", annotations.sources[0], files[0], rule, skip_bad),
         files,
         annotations.sizes.tobytes(),
-        lambda: _open_all(annotations, rule, skip_bad),
+        lambda: to_arrays(_open_all(annotations, rule, skip_bad), "images"),
     )
+    kind = tuple[np.ndarray, np.ndarray, list[Levels], Findings]
+    sizes, readable, levels, findings = from_arrays(arrays, kind, "images")
     for finding in findings:
         annotations.findings.add(finding.kind, finding.examples, finding.count)
     annotations = replace(annotations, sizes=sizes)

@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+import numpy as np
+
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.scan_cache import remembered
 
@@ -20,7 +22,10 @@ def files_of(dataset: DetectionDataset) -> list[str | None]:
 def picture_numbers(files: Sequence[str | None]) -> list[int]:
     """For each file, the position of the first that shows the same picture."""
     named = [file or "" for file in files]
-    return remembered(("copies", named[:1], named[-1:]), named, None, lambda: _compare(files))
+    name = ("copies", named[:1], named[-1:])
+    return remembered(name, named, None, lambda: {"first": np.array(_compare(files))})[
+        "first"
+    ].tolist()
 
 
 def _compare(files: Sequence[str | None]) -> list[int]:
