@@ -15,7 +15,7 @@ import os
 import stat
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,9 +25,6 @@ from chainer_det.files import atomic_write, partial_name
 MANIFEST = ".chainer_det_outputs"
 MAX_NAME_BYTES = 255
 
-# Tells by its content whether a file that no manifest lists is the command's own.
-# Version 0.1.0 wrote no manifests.
-Recogniser = Callable[[Path], bool]
 # For each file name, the commands that wrote it, with the digests of what they wrote.
 _Manifest = dict[str, set[tuple[str, str]]]
 
@@ -40,17 +37,14 @@ class Outputs:
     def __init__(self, command: str) -> None:
         self._command = command
         self._manifests: dict[Path, _Manifest] = {}
-        self._recognisers: dict[Path, Recogniser] = {}
         self._writable: set[Path] = set()
         self._claimed: set[str] = set()
         self._last_number: dict[Path, int] = {}
         self._avoided: list[Path] = []
 
-    def claim(self, path: Path, recognise: Recogniser | None = None) -> None:
+    def claim(self, path: Path) -> None:
         """Raise `UserError` unless `path` can be written and is free or this command's own."""
         self.require_writable(path.parent)
-        if recognise:
-            self._recognisers[path] = recognise
         if not self._may_write(path):
             raise UserError(
                 f"{path} exists, and is not a file that `{self._command}` wrote and that is "
@@ -63,11 +57,9 @@ class Outputs:
         for file in _files_in(path):
             self.claim(file)
 
-    def claim_free_name(self, path: Path, recognise: Recogniser | None = None) -> Path:
+    def claim_free_name(self, path: Path) -> Path:
         """`path`, or else the first of `name_2`, `name_3`, ... that may be written."""
         self.require_writable(path.parent)
-        if recognise:
-            self._recognisers[path] = recognise
         numbers = itertools.count(self._last_number.get(path, 0) + 1)
         while True:
             number = self._last_number[path] = next(numbers)
@@ -114,10 +106,8 @@ class Outputs:
             mode = path.lstat().st_mode
             if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
                 return False
-            if versions := self._manifest(path.parent).get(path.name):
-                return (self._command, _digest(path)) in versions
-            recognise = self._recognisers.get(path)
-            return bool(recognise and stat.S_ISREG(mode) and recognise(path))
+            versions = self._manifest(path.parent).get(path.name, ())
+            return bool(versions) and (self._command, _digest(path)) in versions
         except OSError:
             return False
 

@@ -39,12 +39,8 @@ def run(args: argparse.Namespace) -> None:
     text = f"# Converted from {file.name}. data.batch_size counts all ranks.\n{dump(tree)}"
     if args.out:
         outputs, content = Outputs("convert"), text.encode("utf-8", "backslashreplace")
-        outputs.claim(args.out, lambda path: _holds(path, content))
+        outputs.claim(args.out)
         outputs.write(args.out, content)
         print(f"Wrote {args.out}.", file=args.stdout)
     else:
         args.stdout.write(text)
-
-
-def _holds(path: Path, content: bytes) -> bool:
-    return path.stat().st_size == len(content) and path.read_bytes() == content

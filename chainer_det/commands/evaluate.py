@@ -56,7 +56,7 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
     report_path = _claim_report(args, outputs)
     results_path = args.out / results.FILENAME if args.out and not args.detections else None
     if results_path:
-        outputs.claim(results_path, results.has_our_layout)
+        outputs.claim(results_path)
 
     scored, detector = (
         (scoring.score_file(args.run, overrides, args.detections, args.split), None)
@@ -108,16 +108,16 @@ def _print_scores(scores: "Scores") -> None:
 
 def _claim_report(args: argparse.Namespace, outputs: Outputs) -> Path | None:
     """Where the report goes. Without --out, the state of the run's folder never stops scoring."""
-    from chainer_det.evaluation.report import FILENAME, TRAIN_FILENAME, is_first_version_report
+    from chainer_det.evaluation.report import FILENAME, TRAIN_FILENAME
 
     if args.out:
-        outputs.claim(args.out / FILENAME, is_first_version_report)
+        outputs.claim(args.out / FILENAME)
         return args.out / FILENAME
     if args.detections or not os.path.isdir(args.run):
         return None
     name = TRAIN_FILENAME if args.split == "train" else FILENAME
     try:
-        return outputs.claim_free_name(Path(args.run, name), is_first_version_report)
+        return outputs.claim_free_name(Path(args.run, name))
     except UserError as error:
         logger.warning(f"There will be no report: {error}. Choose a folder with --out.")
         return None

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
     require_valid(args.requested_threshold, "--threshold")
     outputs, results_path = Outputs("predict"), args.out / results.FILENAME
-    outputs.claim(results_path, results.has_our_layout)
+    outputs.claim(results_path)
     names = find_media(args.inputs, args.out, outputs)
     dataset = _dataset_writer(args, outputs, list(names)) if args.format else None
     drawn = args.out / DRAWN if dataset else args.out

@@ -1,6 +1,5 @@
 """`report.html`: how a run trained, where it fails, and what to do next."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,17 +12,9 @@ from chainer_det.drawing.masks import palette
 from chainer_det.evaluation import report_pictures
 from chainer_det.evaluation.scores import ScoredBoxes, ScoredRun, Scores
 from chainer_det.evaluation.tables import describe_threshold, score_tables
-from chainer_det.files import MEGABYTE
 
 FILENAME, TRAIN_FILENAME = "report.html", "report_train.html"
 MAX_CURVES, MAX_CONFUSED = 20, 40  # How many classes are shown, commonest first.
-
-_FIRST_VERSION_PAGE = re.compile(
-    rb'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" [^>]*>'
-    rb"<title>([^<]* on data\.\w+)</title><style>[^<]*</style><h1>\1</h1>\n"
-    rb"<h2>Scores</h2>.*\n<h2>Worst images</h2>[^\n]*</div>\n</html>\n",
-    re.DOTALL,
-)
 
 
 def render_report(run: ScoredRun, title: str, log: Sequence[Mapping[str, float]]) -> str:
@@ -44,12 +35,6 @@ def render_report(run: ScoredRun, title: str, log: Sequence[Mapping[str, float]]
         boxes=_box_sections(run.boxes, run.scores) if run.boxes else None,
         masks=_mask_section(run),
     )
-
-
-def is_first_version_report(path: Path) -> bool:
-    """Whether a file is laid out exactly as the reports of version 0.1.0 were."""
-    with open(path, "rb") as file:
-        return bool(_FIRST_VERSION_PAGE.fullmatch(file.read(100 * MEGABYTE)))
 
 
 def _box_sections(boxes: ScoredBoxes, scores: Scores) -> dict[str, object]:

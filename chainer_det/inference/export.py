@@ -45,7 +45,7 @@ def export(
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out {out}: the name must end in .onnx")
     outputs = Outputs("export")
-    outputs.claim(out, _is_our_export)
+    outputs.claim(out)
     tree = saved_tree(run, ["device=cpu"])
     detector = open_detector(run, tree, weights, Alone(), insize)
     detector.use_preset("evaluate")
@@ -88,23 +88,6 @@ def _how_to_tile(tiles: Tiles) -> str:
         f"{tiles.size} pixels that overlap by {tiles.shared} or more, and add each one's corner to "
         "its boxes. Drop the boxes that touch an edge between tiles. Add those of the whole image "
         f"that are longer than {tiles.shared} pixels, and suppress each class at an IoU of 0.5."
-    )
-
-
-def _is_our_export(path: Path) -> bool:
-    """Whether a file has our producer name and metadata, and nothing that other tools add."""
-    onnx = import_extra("onnx", "onnx")
-    from google.protobuf.message import DecodeError  # Installed with onnx.
-
-    try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
-    except DecodeError:
-        return False
-    keys = [entry.key for entry in model.metadata_props]
-    return (
-        model.producer_name == "chainer_det"
-        and keys == ["label_names", "format_version", "image", "boxes"]
-        and not (model.doc_string or model.graph.value_info)
     )
 
 

@@ -12,9 +12,7 @@ from chainer_det.samples import Detections
 
 FILENAME = "detections.json"
 
-_KEYS = ["image_id", "file_name", "category_id", "category_name", "bbox", "score"]
 _OPENING, _CLOSING = b"[\n", b"\n]\n"
-_MAX_LINE_BYTES = 1 << 16
 # Disk space held beyond the last row, so that the file can be completed on a full disk.
 _RESERVE = b" " * 8192
 
@@ -70,27 +68,6 @@ class ResultsWriter:
         except OSError as error:
             raise RunError(f"cannot write {self._name}: {error.strerror}") from error
         self._end += len(content)
-
-
-def has_our_layout(path: Path) -> bool:
-    """Whether a file has exactly the lines, keys and spacing that `ResultsWriter` gives."""
-    with open(path, "rb") as file:
-        if file.read(len(_OPENING)) != _OPENING:
-            return False
-        while (line := file.readline(_MAX_LINE_BYTES)).endswith(b",\n"):
-            if not _is_our_row(line[:-2]):
-                return False
-        return (line == b"\n" or _is_our_row(line[:-1])) and file.read(3) == b"]\n"
-
-
-def _is_our_row(line: bytes) -> bool:
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return False
-    return (
-        isinstance(row, dict) and list(row) in (_KEYS, [*_KEYS, "frame"]) and _encode(row) == line
-    )
 
 
 def _encode(row: Mapping[str, object]) -> bytes:

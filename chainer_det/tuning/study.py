@@ -192,19 +192,12 @@ class _Study:
         except ValueError:
             raise RunError("no trial finished; narrow tune.space, or add tune.trials") from None
 
-        def config_of(trial: "optuna.trial.FrozenTrial") -> bytes:
-            tree = plain(load_config(path, [*overrides, *_settings_of(trial)]))
-            return dump({k: v for k, v in tree.items() if k not in ("tune", "out")}).encode()
-
-        def is_a_trials_config(file: Path) -> bool:
-            with contextlib.suppress(UserError):
-                return file.read_bytes() in map(config_of, self._study.trials)
-            return False
-
+        tree = plain(load_config(path, [*overrides, *_settings_of(best)]))
+        config = dump({k: v for k, v in tree.items() if k not in ("tune", "out")})
         outputs = Outputs("tune")
-        target = outputs.claim_free_name(self.folder.path / BEST_CONFIG, is_a_trials_config)
+        target = outputs.claim_free_name(self.folder.path / BEST_CONFIG)
         outputs.warn_of_avoided()
-        outputs.write(target, config_of(best))
+        outputs.write(target, config.encode())
         logger.info(
             f"Best: trial {best.number}, {self._search.monitor} = {best.value:.4g}, with "
             f"{' '.join(_settings_of(best))}\n"

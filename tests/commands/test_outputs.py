@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from chainer_det.errors import RunError, UserError
-from chainer_det.inference.results import has_our_layout
 from chainer_det.models.ssd.network import SSD
 from chainer_det.outputs import MANIFEST, Outputs
 from chainer_det.training.evaluators.base import BATCH_SIZE
@@ -159,32 +158,21 @@ def test_a_users_file_or_an_unusable_out_is_refused_before_the_work(cli, run, co
 
 
 def test_eval_replaces_its_report_until_it_is_edited(cli, run):
-    # The outline of a report of version 0.1.0, which wrote no manifest.
-    write(
-        "run/report.html",
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="">'
-        "<title>run on data.valid</title><style></style><h1>run on data.valid</h1>\n"
-        "<h2>Scores</h2>\n<h2>Worst images</h2><div></div>\n</html>\n",
-    )
-    assert "Wrote run/report.html" in cli("eval", run).out
+    for _ in range(2):
+        assert "Wrote run/report.html" in cli("eval", run).out
     edited = Path("run/report.html").read_text().replace("Scores", "My scores")
     Path("run/report.html").write_text(edited)
     assert "Wrote run/report_2.html" in cli("eval", run).out
     assert Path("run/report.html").read_text() == edited
 
 
-def test_export_and_predict_know_their_files_without_a_manifest(cli, run):
-    pytest.importorskip("onnxruntime")
+@pytest.mark.parametrize("command", ["predict run a.png --out out", "export run --out out/a.onnx"])
+def test_only_the_manifest_makes_a_file_a_commands_own(cli, run, command):
     blank_image("a.png")
     for _ in range(2):
-        cli("export", run, "--out", "out/a.onnx")
-        cli("predict", run, "a.png", "--out", "out", "--threshold", 0.1)
-        Path("out", MANIFEST).unlink()
-    assert names("out") == ["a.onnx", "a.png", "a_2.png", "detections.json"]
-    ours = Path("out/detections.json").read_text()
-    assert rows("out") and has_our_layout(Path("out/detections.json"))
-    for other in (json.dumps(rows("out")), ours.replace('"score"', '"ok": 1, "score"'), ours * 2):
-        assert not has_our_layout(write("other.json", other))
+        cli(*command.split())
+    Path("out", MANIFEST).unlink()
+    assert "move or delete it" in cli(*command.split(), status=2).err
 
 
 def test_previews_keep_a_users_plot(cli):
