@@ -5,6 +5,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -68,6 +69,61 @@ def read_text(path: Path, limit_mb: int, encoding: str | None = None) -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def usable_folders(preferred: Path) -> Iterator[Path]:
+    """Yield a cache's folder, and then a temporary one for when that is full or read-only."""
+    with contextlib.suppress(OSError):
+        preferred.mkdir(mode=0o700, parents=True, exist_ok=True)
+    yield preferred
+    try:
+        folder = Path(tempfile.gettempdir(), f"chainer_det-{preferred.name}-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        owner = folder.lstat().st_uid
+    except OSError:
+        return
+    if owner == os.getuid():  # Another user could put code there.
+        yield folder
+
+
+def read_cache_entry(path: Path, key: bytes) -> bytes | None:
+    """Return what was written under this key, or None if the entry is absent, stale or damaged."""
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    return entry[32:] if entry[:32] == _checksum(key, entry[32:]) else None
+
+
+def write_cache_entry(path: Path, key: bytes, content: bytes) -> bool:
+    return _try_to_write(path, _checksum(key, content) + content)
+
+
+def cached_copy(preferred: Path, name: str, content: bytes) -> Path:
+    """Return a file in a cache that holds `content`. A damaged one is written again."""
+    for folder in usable_folders(preferred):
+        with contextlib.suppress(OSError):
+            if (folder / name).read_bytes() == content:
+                return folder / name
+        if _try_to_write(folder / name, content):
+            return folder / name
+    raise RunError(f"cannot write {preferred / name}, nor a temporary file; is the disk full?")
+
+
+def _checksum(key: bytes, content: bytes) -> bytes:
+    return hashlib.sha256(key + hashlib.sha256(content).digest()).digest()
+
+
+def _try_to_write(path: Path, content: bytes) -> bool:
+    """Write under a name of its own at first, since several processes may write at once."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            Path(folder, "entry").write_bytes(content)
+            os.replace(Path(folder, "entry"), path)
+    except OSError:
+        return False
+    return True
 
 
 def partial_name(path: Path) -> Path:

@@ -1,12 +1,10 @@
 """Remembers what a scan of many files found, in the user's cache folder, until a file changes."""
 
-import contextlib
 import functools
 import hashlib
 import io
 import json
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -18,7 +16,7 @@ import numpy as np
 import PIL
 
 from chainer_det.data.annotations import Annotations
-from chainer_det.files import cache_folder
+from chainer_det.files import cache_folder, read_cache_entry, write_cache_entry
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
@@ -36,25 +34,22 @@ def remembered(
     """Return `scan()`, which must depend only on `files` and on the `repr` of `settings`.
 
     Each `name` has one entry, so the cache does not grow as a dataset is edited. An entry is an
-    NPZ file without pickle, behind its key and its checksum.
+    NPZ file without pickle.
     """
     if len(files) < MIN_FILES:
         return scan()
     started, states = time.time(), _states(files)
     key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), states.tobytes())
     path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
-    with contextlib.suppress(OSError, ValueError):
-        entry = path.read_bytes()
-        if entry[:64] == key + _digest(entry[64:]):
-            arrays: Any = dict(np.load(io.BytesIO(entry[64:]), allow_pickle=False))
-            return from_arrays(arrays, Annotations) if _STRUCTURE in arrays else arrays
+    if entry := read_cache_entry(path, key):
+        arrays: Any = dict(np.load(io.BytesIO(entry), allow_pickle=False))
+        return from_arrays(arrays, Annotations) if _STRUCTURE in arrays else arrays
     result = scan()
     if states[:, 0].max() / 1e9 < started - SETTLING_SECONDS:
         content = io.BytesIO()
         arrays = result if isinstance(result, dict) else to_arrays(result)
         np.savez(content, **arrays)
-        with contextlib.suppress(OSError):  # A full or read-only home only costs time.
-            _write(path, key + _digest(content.getvalue()) + content.getvalue())
+        write_cache_entry(path, key, content.getvalue())
     return result
 
 
@@ -98,11 +93,3 @@ def _version() -> bytes:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     libraries = PIL.__version__, cv2.__version__, np.__version__
     return _digest(*libraries, *(file.read_bytes() for file in sources))
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Under a name of its own at first, since several ranks may write at once."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        Path(folder, "entry").write_bytes(content)
-        os.replace(Path(folder, "entry"), path)
