@@ -9,8 +9,7 @@ import chainer_det
 import chainer_det.data
 from chainer_det import commands, schema
 from chainer_det.config.components import parameters_of
-from chainer_det.config.inheritance import bundled_configs, load_tree
-from chainer_det.config.tree import plain
+from chainer_det.config.inheritance import bundled_configs
 from chainer_det.registry import SLOTS
 
 REQUIRED = "<required>"
@@ -58,7 +57,7 @@ def describe():
             name: dict.fromkeys([*(f"${key}" for key in slot.context), *slot.builder_keys], True)
             for name, slot in SLOTS.items()
         },
-        "recipes": {name: json.dumps(plain(load_tree(f))) for name, f in bundled_configs().items()},
+        "recipes": dict.fromkeys(bundled_configs(), True),
         "python": {name: arguments_of(target) for name, target in public.items()},
         "members": {
             "Record": {field.name: True for field in dataclasses.fields(chainer_det.data.Record)},

@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
+from chainer_det import load_detector
 from tests.support import arrays, assert_same_arrays
 
 ARCHIVES = sorted(Path(__file__).parent.glob("fixtures/*/*.tar.xz"))
-DETECTORS = [archive for archive in ARCHIVES if "legacy" not in archive.name]
+ON_PHOTOS = [archive for archive in ARCHIVES if "legacy" not in archive.name]
+BY_NAME = {archive.name.split(".")[0]: archive for archive in ARCHIVES}
 TOLERANCE = 1e-3  # Another processor rounds differently.
 
 
@@ -30,7 +33,8 @@ def project(request):
     assert request.param.stat().st_size < 300_000
     with tarfile.open(request.param) as archive:
         archive.extractall(filter="data")
-    return ["data.train.root=photos"] if request.param in DETECTORS else []
+    moved = ["weights=photos/start.npz"] if Path("photos/start.npz").exists() else []
+    return ["data.train.root=photos", *moved] if request.param in ON_PHOTOS else []
 
 
 def read(path):
@@ -41,10 +45,14 @@ def assert_holds(found, expected, where=""):
     """`found` may have more keys."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            if "time" not in key:
+            if "time" not in key and key not in ("advice", "file_name"):
                 assert_holds(found[key], value, f"{where}/{key}")
-    elif expected is None:
-        assert found is None, where
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for index, value in enumerate(expected):
+            assert_holds(found[index], value, f"{where}/{index}")
+    elif expected is None or isinstance(expected, str):
+        assert found == expected, where
     else:
         assert found == pytest.approx(expected, rel=TOLERANCE, abs=TOLERANCE), where
 
@@ -65,10 +73,21 @@ def assert_same_detections(path, expected_path):
         assert min((gaps.min(axis=axis) < TOLERANCE).mean() for axis in (0, 1)) >= 0.97
 
 
-@each(DETECTORS)
+@each(ON_PHOTOS)
 def test_it_predicts_the_same(project, cli):
-    cli("predict", "run", min(Path("photos").glob("*.png")), "--out=found", "--threshold=0")
+    cli("predict", "run", min(Path("photos").rglob("*.png")), "--out=found", "--threshold=0")
     assert_same_detections("found/detections.json", "expected/predicted.json")
+    if Path("expected/mask.png").exists():
+        found, expected = map(Image.open, [*Path("found/masks").glob("*.png"), "expected/mask.png"])
+        assert np.mean(np.asarray(found) == np.asarray(expected)) > 0.999
+
+
+@each([BY_NAME["anchor_free"]])
+def test_it_keeps_its_threshold_and_tiles(project):
+    detector = load_detector("run")
+    best = read("expected/scores.json")["best_f1"]["threshold"]
+    assert detector.threshold().value == pytest.approx(best) != 0.5
+    assert detector.tiles.size == 48
 
 
 @each(ARCHIVES)
@@ -76,7 +95,7 @@ def test_it_scores_the_same_on_the_same_images(project, cli):
     assert_holds(
         json.loads(cli("eval", "run", "--json", *project).out), read("expected/scores.json")
     )
-    if project:
+    if Path("expected/scored.json").exists():
         cli("eval", "run", "--out", "scored", *project)
         assert_same_detections("scored/detections.json", "expected/scored.json")
 
@@ -92,13 +111,13 @@ def test_it_resumes_to_the_same_weights(project, cli, config):
         assert_holds(entry, expected_entry)
 
 
-@each(DETECTORS)
+@each(ON_PHOTOS)
 def test_its_saved_config_repeats_it(project, cli):
     cli("train", "run/config.yaml", "out=again", *project)
     assert_same_arrays(arrays("again/model.npz"), arrays("run/model.npz"), TOLERANCE / 10)
 
 
-@each(DETECTORS[-1:])
+@each([BY_NAME["ssd"], BY_NAME["yolo"]])
 def test_an_export_has_the_released_inputs_outputs_and_metadata(project, cli):
     cli("export", "run", "--out", "detector.onnx")
     model = onnx.load("detector.onnx")

@@ -31,7 +31,7 @@ data:
   valid: {type: Holdout, fraction: 0.34}
   batch_size: 2
   workers: 0
-  augment: [{type: RandomDistort}, {type: ScaleJitter}, {type: RandomFlip}EXTRA]
+  augment: [{type: RandomDistort}, {type: ScaleJitter}, {type: RandomFlip}]
 optimizer: {type: MomentumSGD, lr: 1e-3}
 updater: {type: StandardUpdater, moving_average: 0.9}
 extensions:
@@ -39,97 +39,40 @@ extensions:
   validation: {type: DetectionVOCEvaluator, iou_thresh: 0.1, trigger: [2, iteration]}
   log: {type: LogReport, trigger: [1, iteration]}
 """
-LEGACY = """\
-stop_trigger: [4, iteration]
-dataset:
-  train: {file: mine.py, name: points, batchsize: 4, args: {seed: 0}}
-  valid: {file: mine.py, name: points, batchsize: 4, args: {seed: 1}}
-model: {file: mine.py, name: Classifier}
-loss: {module: chainer.links, name: Classifier}
-optimizer: {method: Adam, args: {alpha: 0.05}, weight_decay: 0.001}
-trainer_extension:
-  - LogReport: {trigger: [1, iteration]}
-  - Evaluator: {module: chainer.training.extensions, name: Evaluator, trigger: [2, iteration], prefix: val}
-  - snapshot: {filename: "snapshot_iter_{.updater.iteration}", trigger: [4, iteration]}
-"""
+TINY = "backbone: {type: Tiny, width: 1}"
 CONFIGS = {
-    "ssd": COMMON.replace("EXTRA", "")
-    + "model: {type: SSD, backbone: {type: Tiny, width: 1}, insize: auto, anchor_size: auto, "
-    "extra_channels: 4, pyramid_channels: 4, vote_thresh: 0.6}\n"
-    "train_chain: {type: SSDTrainChain, matching: adaptive, box_loss: giou}\n",
-    "faster_rcnn": COMMON.replace("EXTRA", "")
-    + "model: {type: FasterRCNN, backbone: {type: Tiny, width: 1}, min_size: 64, max_size: 96, "
-    "min_stride: 8, channels: 4, hidden: 8, anchor_size: 16, n_proposals: 20}\n",
-    "own_model": COMMON.replace("EXTRA", ", {type: mine.py:FirstBox}")
-    + "model: {type: mine.py:OneBox, n_fg_class: $n_fg_class}\ntrain_chain: {type: OwnLoss}\n",
-    "legacy": LEGACY,
+    "anchor_free": COMMON
+    + f"model: {{type: AnchorFree, {TINY}, insize: 64, window: auto, channels: 4, depth: 1}}\n"
+    "tiles: 48\nthreshold: best\n",
+    "yolo": COMMON + f"model: {{type: YOLOv3, {TINY}, insize: 64, anchors: auto, channels: 2, "
+    "depth: 1}\n",
+    "multitask": COMMON.replace("root: photos", "root: photos, masks: true")
+    + f"model: {{type: MultiTaskSSD, {TINY}, insize: 64, extra_channels: 4, mask_channels: 2}}\n",
+    "classifier": COMMON.replace("DetectionVOCEvaluator, iou_thresh: 0.1", "Evaluator")
+    + f"model: {{type: Classifier, {TINY}, insize: 32, multi_label: true}}\n",
 }
-USER_CODE = """\
-import chainer
-import chainer.functions as F
-import chainer.links as L
-import cv2
-import numpy as np
-
-
-def small(img):
-    return cv2.resize(img.transpose(1, 2, 0), (8, 8)).ravel() / 255
-
-
-class FirstBox:
-    def __call__(self, example):
-        img, bbox, label = example
-        box = bbox[0] / img.shape[1] if len(bbox) else np.zeros(4, "f")
-        return small(img), box, np.int32(label[0] if len(label) else -1)
-
-
-class OneBox(chainer.Chain):
-    def __init__(self, n_fg_class):
-        super().__init__()
-        with self.init_scope():
-            self.box, self.kind = L.Linear(4), L.Linear(n_fg_class)
-
-    def forward(self, x, box, label):
-        loss = F.mean_squared_error(self.box(x), box) + F.softmax_cross_entropy(self.kind(x), label)
-        chainer.report({"loss": loss}, self)
-        return loss
-
-    def predict(self, imgs):
-        x = np.stack([small(img) for img in imgs])
-        shift, p = np.tanh(self.box(x).array), F.softmax(self.kind(x)).array
-        bbox = (np.float32([12, 12, 52, 52]) + 8 * shift)[:, None]
-        return list(bbox), list(p.argmax(1)[:, None].astype("i")), list(p.max(1)[:, None])
-
-
-def points(seed):
-    x = np.random.default_rng(seed).normal(size=(12, 4)).astype("f")
-    return chainer.datasets.TupleDataset(x, (x[:, 0] > 0).astype("i"))
-
-
-class Classifier(chainer.Chain):
-    def __init__(self):
-        super().__init__()
-        with self.init_scope():
-            self.hidden, self.out = L.Linear(6), L.Linear(2)
-
-    def forward(self, x):
-        return self.out(F.relu(self.hidden(x)))
-"""
 
 
 def write_photos():
-    """Three copies each of three photos, named as Roboflow does, with 14 bits in 16."""
-    shapes = Shapes("fixture", 9, 64)
-    Path("photos").mkdir()
+    """Two versions each of five photos, named as Roboflow does, with 14 bits in 16, and masks."""
+    shapes = Shapes("fixture", 10, 64)
+    for folder in ("JPEGImages", "Annotations", "SegmentationClass"):
+        Path("photos", folder).mkdir(parents=True)
+    names = shapes.label_names[:2]
+    Path("photos/SegmentationClass/class_names.txt").write_text("\n".join(["_background_", *names]))
     for i in range(len(shapes)):
-        name, record = f"photos/{'abc'[i // 3]}_jpg.rf.{i:032x}", shapes.record(i)
-        Image.fromarray(shapes.pixels(i)[..., 1].astype(np.uint16) << 6).save(f"{name}.png")
-        objects = "".join(
-            f"<object><name>{shapes.label_names[label % 2]}</name><bndbox><xmin>{x0}</xmin>"
-            f"<ymin>{y0}</ymin><xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
-            for (y0, x0, y1, x1), label in zip(record.bbox.astype(int) + 1, record.label)
-        )
-        Path(f"{name}.xml").write_text(f"<annotation>{objects}</annotation>")
+        name, record = f"{'abcde'[i // 2]}_jpg.rf.{i:032x}", shapes.record(i)
+        grey = shapes.pixels(i)[..., 1].astype(np.uint16) << 6
+        Image.fromarray(grey).save(f"photos/JPEGImages/{name}.png")
+        mask, objects = np.zeros(record.size, np.uint8), ""
+        for (y0, x0, y1, x1), label in zip(record.bbox.astype(int), record.label % 2):
+            mask[y0:y1, x0:x1] = label + 1
+            objects += (
+                f"<object><name>{names[label]}</name><bndbox><xmin>{x0 + 1}</xmin>"
+                f"<ymin>{y0 + 1}</ymin><xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+            )
+        Image.fromarray(mask).save(f"photos/SegmentationClass/{name}.png")
+        Path(f"photos/Annotations/{name}.xml").write_text(f"<annotation>{objects}</annotation>")
 
 
 def run(*args):
@@ -141,18 +84,24 @@ def run(*args):
 
 def write_project(name):
     Path("exp.yaml").write_text(CONFIGS[name])
-    Path("mine.py").write_text(USER_CODE)
     write_photos()
-    run("train", "exp.yaml", "out=run")
+    start = []
+    if name == "anchor_free":  # Only a model that finds something gets a threshold.
+        longer = ("stop=[200,iteration]", "extensions.validation.trigger=[1,run]")
+        run("train", "exp.yaml", "out=start", "optimizer={type: Adam, lr: 0.02}", *longer)
+        start = [f"weights={shutil.copy('start/model.npz', 'photos/start.npz')}"]
+    run("train", "exp.yaml", "out=run", *start)
     Path("expected").mkdir()
-    Path("expected/scores.json").write_text(run("eval", "run", "--json"))
-    if name != "legacy":
-        run("eval", "run", "--out", "scored")
+    # On a copy, since `eval` saves a threshold in the run.
+    shutil.copytree("run", "copy")
+    Path("expected/scores.json").write_text(run("eval", "copy", "--json", "--out=scored"))
+    if name != "classifier":
         shutil.move("scored/detections.json", "expected/scored.json")
-        run(
-            "predict", "run", str(min(Path("photos").glob("*.png"))), "--out=found", "--threshold=0"
-        )
-        shutil.move("found/detections.json", "expected/predicted.json")
+    photo = str(min(Path("photos").rglob("*.png")))
+    run("predict", "run", photo, "--out=found", "--threshold=0")
+    shutil.move("found/detections.json", "expected/predicted.json")
+    if name == "multitask":
+        shutil.move(next(Path("found/masks").glob("*.png")), "expected/mask.png")
     shutil.copytree("run", "longer")
     run("train", "longer/config.yaml", "stop=[6,iteration]", "--resume", "latest")
     shutil.move("longer/model.npz", "expected/resumed.npz")
@@ -183,5 +132,5 @@ if __name__ == "__main__":
         os.chdir(scratch / name)
         write_project(name)
         with tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive:
-            for part in ("exp.yaml", "mine.py", "photos", "run", "expected"):
+            for part in ("exp.yaml", "photos", "run", "expected"):
                 archive.add(part, filter=anonymous)
