@@ -20,7 +20,8 @@ from chainer_det.config.kinds import (
 from chainer_det.config.legacy.reading import Launch
 from chainer_det.config.legacy.translation import translate
 from chainer_det.config.tree import IN_CODE, Origin, Place, Section
-from chainer_det.data.images import DataVersion, Exif
+from chainer_det.data.checking.cleaning import Inverted, Repeated
+from chainer_det.data.images import Alpha, Exif
 from chainer_det.data.pixel_range import PixelRange
 from chainer_det.data.recognition.nodes import spell_out
 from chainer_det.data.tiles import TilesSetting
@@ -29,6 +30,7 @@ from chainer_det.registry import SLOTS
 from chainer_det.runtime.device import DeviceSetting
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.world import launched_as
+from chainer_det.training.runs.migrate import upgrade_config
 from chainer_det.training.runs.run_folder import CONFIG, INFO, read_info
 from chainer_det.training.search import Search
 from chainer_det.training.update.loss_scaling import LossScale
@@ -55,10 +57,15 @@ class DataKeys:
     repeat_threshold: Share | None = None
     as_is: bool = False
     augment: Sequence[Annotated[object, InSlot("augmentation")]] | None = None
-    # `build_data` fills these in, and the run saves them.
+    merge_listed_spellings: bool | None = None
+    # These are the defaults of every built-in dataset's options.
+    skip_bad_images: bool | None = None
+    inverted_boxes: Inverted | None = None
+    repeated_boxes: Repeated | None = None
     exif: Exif | None = None
     pixel_range: PixelRange | None = None
-    version: DataVersion | None = None
+    alpha: Alpha | None = None
+    always_turn_tiff: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -119,8 +126,7 @@ def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) ->
     translation = translate(load_tree(file), file, list(overrides or ()), launch)
     config.update(translation.tree)
     config.origins, config.copies = translation.tree.origins, translation.copies
-    if is_saved_config(file):
-        mark_data_version(config)
+    upgrade_config(config, file, is_saved_config(file))
     return checked(config)
 
 
@@ -136,7 +142,9 @@ def load_unchecked(path: str | Path, overrides: Iterable[str] = ()) -> Section:
     """
     file = find_config(path)
     launch = Launch(n_ranks=launched_as()[1], trains=False)
-    return translate(load_tree(file), file, list(overrides), launch).tree
+    tree = translate(load_tree(file), file, list(overrides), launch).tree
+    upgrade_config(tree, file, is_saved_config(file))
+    return tree
 
 
 def checked(tree: Mapping[str, Any]) -> Config:
@@ -148,12 +156,6 @@ def checked(tree: Mapping[str, Any]) -> Config:
     config.update(section)
     config.origins = section.origins
     return config
-
-
-def mark_data_version(saved: Section) -> None:
-    """A run's saved config that gives no `data.version` was trained under version 1."""
-    if isinstance(saved.get("data"), dict):
-        saved["data"].setdefault("version", 1)
 
 
 def is_saved_config(file: Path) -> bool:

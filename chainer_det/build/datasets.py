@@ -1,6 +1,7 @@
 """Builds the datasets that a config names, and writes the rules they are read by into it."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from chainer_det.config.components import POSITIONAL, Component, components_in, instantiate
@@ -14,6 +15,9 @@ from chainer_det.errors import UserError
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Communicator, all_gather
 from chainer_det.training.evaluators.segmentation import SemanticSegmentationEvaluator
+from chainer_det.training.runs.migrate import keep_old_settings
+
+_SHARED_OPTIONS = ("skip_bad_images", "inverted_boxes", "repeated_boxes")
 
 # By split, the datasets of image files, each with the config's node that describes it.
 Readers = Mapping[str, Sequence[tuple[Component, AnnotatedImages]]]
@@ -25,17 +29,18 @@ def build_data(
     label_names: Sequence[str] | None = None,
     resumed: Mapping[str, Any] | None = None,
 ) -> Splits:
-    """`resumed` is the config in the snapshot that training continues from.
+    """`resumed` is the experiment in the snapshot that training continues from.
 
-    Sets `version`, `exif` and `pixel_range` in the config's `data`, to be saved with the run.
+    Sets `exif` and `pixel_range` in the config's `data`, to be saved with the run.
     """
     data = config["data"]
-    rule = _requested_rule(data, resumed["data"] if resumed else None)
-    defaults = {
-        "comm": comm,
-        **vars(rule),
-        "repeated_boxes": "keep" if rule.version == 1 else "drop",
-    }
+    if resumed:
+        if data.get("pixel_range") == "auto":
+            del data["pixel_range"]
+        keep_old_settings(data, resumed["config"]["data"])
+    rule = _requested_rule(data)
+    defaults = {"comm": comm, **vars(rule)}
+    defaults |= {key: data[key] for key in _SHARED_OPTIONS if data.get(key) is not None}
     sources: dict[str, list[Source]] = {}
     errors = []
     for name in filter(data.get, SPLITS):
@@ -52,11 +57,12 @@ def build_data(
         data.get("rename"),
         label_names,
         data["as_is"],
-        rule.version,
+        bool(data.get("merge_listed_spellings")),
         _uses_masks(config),
     )
-    if not splits.label_names and rule.version > 1:  # An older run resumes without names.
-        splits.label_names = _evaluators_names(config)
+    splits.label_names = splits.label_names or _evaluators_names(config)
+    if resumed and not resumed["label_names"]:
+        splits.label_names = ()
     readers = {
         name: [(n, p) for n, p in zip(_nodes(data[name]), parts) if isinstance(p, AnnotatedImages)]
         for name, parts in sources.items()
@@ -76,13 +82,9 @@ def build_data(
 
 def saved_image_rule(data: Mapping[str, Any]) -> ImageRule:
     """The rule that a run trained with, from the `data` of its saved config."""
-    # Version 1 saved `exif` only as an option of each dataset.
     nodes = (node for node in _nodes(data.get("train") or []) if isinstance(node, dict))
     exif = data.get("exif") or next((node.get("exif") for node in nodes), None)
-    pixel_range: PixelRange = data.get("pixel_range") or "high_byte"
-    return ImageRule(
-        "ignore" if exif == "ignore" else "apply", pixel_range, data.get("version") or 1
-    )
+    return _requested_rule({**data, "exif": exif})
 
 
 def _evaluators_names(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -109,17 +111,12 @@ def _nodes(value: Component | list[Component]) -> list[Component]:
     return value if isinstance(value, list) else [value]
 
 
-def _requested_rule(data: Mapping[str, Any], resumed: Mapping[str, Any] | None) -> ImageRule:
-    """What the config says, or else the resumed run, or else the defaults."""
-    earlier = saved_image_rule(resumed) if resumed else None
-    version = data.get("version") or (earlier.version if earlier else 2)
-    default: PixelRange = "high_byte" if version == 1 else "auto"
-    pixel_range = data.get("pixel_range") or default
-    if pixel_range == "auto" and earlier and earlier.version == version > 1:
-        pixel_range = earlier.pixel_range
-    if pixel_range == "auto" and data["as_is"]:  # Such data is not looked into.
+def _requested_rule(data: Mapping[str, Any]) -> ImageRule:
+    pixel_range: PixelRange = data.get("pixel_range") or "auto"
+    if pixel_range == "auto" and data.get("as_is"):  # Such data is not looked into.
         pixel_range = "high_byte"
-    return ImageRule(data.get("exif") or "apply", pixel_range, version)
+    given = {key: data[key] for key in ("exif", "alpha", "always_turn_tiff") if data.get(key)}
+    return ImageRule(pixel_range=pixel_range, **given)
 
 
 def _settle_rule(requested: ImageRule, readers: Readers) -> ImageRule:
@@ -136,18 +133,13 @@ def _settle_rule(requested: ImageRule, readers: Readers) -> ImageRule:
             reader.use_pixel_range(chosen)
     pixel_range = chosen if requested.pixel_range == "auto" else requested.pixel_range
     if not readers.get("train"):
-        return ImageRule(requested.exif, pixel_range, requested.version)
+        return replace(requested, pixel_range=pixel_range)
     first = readers["train"][0][1].image_rule
-    return ImageRule(first.exif, first.pixel_range, requested.version)
+    return replace(requested, exif=first.exif, pixel_range=first.pixel_range)
 
 
 def _save_rule(rule: ImageRule, readers: Readers, data: MutableMapping[str, Any]) -> None:
     """Edit `data` so that building it again reads every dataset in the same way."""
-    if rule.version == 1:
-        # A saved config without a version means 1, so an old run's config stays as it was.
-        data.pop("version", None)
-        return
-    data["version"] = rule.version
     for key in ("exif", "pixel_range"):
         data[key] = _as_config_value(getattr(rule, key))
         for node, reader in (pair for pairs in readers.values() for pair in pairs):

@@ -64,7 +64,7 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
         run, saved = open_run(config, resume, comm)
         on_failure.callback(run.release)
         context.run = run
-        splits = build_data(config, comm, resumed=saved.experiment.get("config") if saved else None)
+        splits = build_data(config, comm, resumed=saved.experiment if saved else None)
         for name, findings in splits.findings.items():
             for finding in findings:
                 logger.warning(f"data.{name}: {finding}")

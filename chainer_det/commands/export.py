@@ -9,7 +9,7 @@ from chainer_det.commands import shared
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
     parser.add_argument("--out", metavar="FILE", type=Path, required=True)
-    shared.add_threshold(parser, None, "as low as `eval` goes")
+    shared.add_threshold(parser)
     parser.add_argument(
         "--size",
         metavar="HxW",
@@ -23,6 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from chainer_det.inference.export import export
 
-    threshold, size = args.requested_threshold, args.size
+    threshold, size = args.threshold, args.size
     size = (size, size) if isinstance(size, int) else size
     print(export(Path(args.run), args.weights, args.out, threshold, args.image, args.insize, size))

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from chainer_det.inference.writers import DatasetWriter
     from chainer_det.outputs import Outputs
 
-DEFAULT_THRESHOLD = 0.5
 DRAWN = "drawn"  # In a dataset, the pictures are kept apart from the images.
 
 
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
     parser.add_argument("inputs", metavar="FILE_OR_FOLDER", nargs="+", type=Path)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True)
-    shared.add_threshold(parser, DEFAULT_THRESHOLD, str(DEFAULT_THRESHOLD))
+    shared.add_threshold(parser)
     parser.add_argument(
         "--format",
         choices=("coco", "voc", "yolo", "csv", "labelme"),
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from chainer_det.inference.thresholds import require_valid
     from chainer_det.outputs import Outputs
 
-    require_valid(args.requested_threshold, "--threshold")
+    require_valid(args.threshold, "--threshold")
     outputs, results_path = Outputs("predict"), args.out / results.FILENAME
     outputs.claim(results_path)
     names = find_media(args.inputs, args.out, outputs)
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     pictures = {} if args.no_pictures else plan_pictures(names, drawn, outputs)
     detector = load_detector(args.run, args.weights, args.device, args.tile, args.insize)
     detector.require_predictor()
-    threshold = detector.thresholds.in_force(args.requested_threshold, DEFAULT_THRESHOLD)
+    threshold = detector.threshold(args.threshold)
     print(threshold, flush=True)
     prediction = Prediction(detector, threshold.value, outputs, pictures, dataset)
     prediction.run(names, results_path)

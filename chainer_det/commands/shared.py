@@ -34,28 +34,13 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_threshold(parser: argparse.ArgumentParser, default: float | None, described: str) -> None:
-    """`requested_threshold` is None unless the flag is given, since a config may set its own."""
-    parser.set_defaults(requested_threshold=None)
+def add_threshold(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         metavar="SCORE|best",
-        action=_RequestThreshold,
         type=threshold,
-        default=default,
-        help=f"the lowest score, or the best F1's (default: the config's, or else {described})",
+        help="the lowest score (default: the config's, or else the saved best, or else 0.5)",
     )
-
-
-class _RequestThreshold(argparse.Action):
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
-        namespace.threshold = namespace.requested_threshold = values
 
 
 def threshold(text: str) -> float | str:

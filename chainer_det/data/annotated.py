@@ -1,5 +1,6 @@
 """A dataset of image files and their annotations. Each format's reader subclasses it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -13,7 +14,7 @@ from chainer_det.data.checking.findings import Finding, Findings
 from chainer_det.data.checking.image_checks import Levels, check_images
 from chainer_det.data.dataset import DetectionDataset, Record
 from chainer_det.data.formats.parsing.finding_files import read_lines
-from chainer_det.data.images import DataVersion, Exif, ImageRule, read_pixels
+from chainer_det.data.images import Alpha, Exif, ImageRule, read_pixels
 from chainer_det.data.masks.label_images import MaskClasses
 from chainer_det.data.masks.reading import Masks
 from chainer_det.data.names import ClassKey, merge_spellings, name_key
@@ -31,7 +32,9 @@ class Options(TypedDict, total=False):
     use_difficult: bool
     repeated_boxes: Repeated
     pixel_range: PixelRange
-    version: DataVersion
+    alpha: Alpha
+    always_turn_tiff: bool
+    skip_formats: Sequence[str]  # Images in these formats, such as GIF, count as unreadable.
     masks: bool | InputPath
     mask_classes: MaskClasses | None
     class_list: InputPath | None  # A file with a name on each line. These classes come first.
@@ -43,21 +46,24 @@ class AnnotatedImages(DetectionDataset):
             raise TypeError(f"{type(self).__name__} takes no argument {unknown.pop()}")
         self.image_rule = ImageRule(
             options.get("exif", "apply"),
-            options.get("pixel_range", "high_byte"),
-            options.get("version", 2),
+            options.get("pixel_range", "auto"),
+            options.get("alpha", "show_if_flat"),
+            options.get("always_turn_tiff", False),
         )
         self._use_difficult = options.get("use_difficult", False)
-        skip_bad = options.get("skip_bad_images", False)
+        skip_bad, formats = options.get("skip_bad_images", False), options.get("skip_formats", ())
         if not len(annotations.files):
             raise UserError("the dataset has no images")
         self._levels: list[Levels] | None = None
         # Opening every image can wait for `verify`, unless sizes or the length depend on it.
-        if skip_bad or not annotations.sizes.all():
-            annotations, self._levels = check_images(annotations, self.image_rule, skip_bad)
+        if skip_bad or formats or not annotations.sizes.all():
+            annotations, self._levels = check_images(
+                annotations, self.image_rule, skip_bad, formats
+            )
         self._annotations = annotations = clean(
             annotations,
             options.get("inverted_boxes", "error"),
-            options.get("repeated_boxes", "keep"),
+            options.get("repeated_boxes", "drop"),
         )
         self._first_box = np.searchsorted(annotations.image, np.arange(len(annotations.files) + 1))
         source = options.get("masks", False)

@@ -20,7 +20,7 @@ from chainer_det.data.pixel_range import PixelRange, to_8_bits
 from chainer_det.errors import UserError
 
 Exif = Literal["apply", "ignore"]
-DataVersion = Literal[1, 2]  # Runs of release 0.1.0 read their data by version 1.
+Alpha = Literal["show_if_flat", "drop"]
 
 COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".jpe")
 _RARE_SUFFIXES = (".avif", ".gif", ".jp2", ".j2k", ".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".mpo")
@@ -29,7 +29,6 @@ _UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".dcm", ".dicom", ".jxl", ".exr", ".d
 SUFFIXES = COMMON_SUFFIXES + _RARE_SUFFIXES + _UNSUPPORTED_SUFFIXES
 MAX_PIXELS = 170_000_000
 
-VERSION_1_FORMATS = ("JPEG", "MPO", "PNG", "BMP", "TIFF", "WEBP")
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
 _STRIP_PIXELS = 1 << 20
 _ORIENTATION = ExifTags.Base.Orientation
@@ -42,8 +41,8 @@ class ImageRule:
 
     exif: Exif = "apply"
     pixel_range: PixelRange = "high_byte"
-    # Version 1 turns TIFF images whatever `exif` says, and never looks at alpha.
-    version: DataVersion = 2
+    alpha: Alpha = "show_if_flat"
+    always_turn_tiff: bool = False  # Even with `exif: ignore`.
 
     def __post_init__(self) -> None:
         if not isinstance(self.pixel_range, str) and self.pixel_range[0] >= self.pixel_range[1]:
@@ -192,7 +191,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def is_turned_by(image: Image.Image, rule: ImageRule) -> bool:
-    return rule.exif == "apply" or (rule.version == 1 and image.format == "TIFF")
+    return rule.exif == "apply" or (rule.always_turn_tiff and image.format == "TIFF")
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -242,7 +241,7 @@ def decoded(image: Image.Image, path: str | Path, rule: ImageRule) -> np.ndarray
             raise ValueError("its 16-bit colour cannot be decoded")
         return values[..., None] if values.ndim == 2 else values[..., 2::-1]
     image.load()
-    if rule.version > 1 and image.has_transparency_data:
+    if rule.alpha == "show_if_flat" and image.has_transparency_data:
         image = _show_alpha_if_flat(image.convert("RGBA"))
     return _as_array(image if image.mode == "RGB" else image.convert("RGB"))
 

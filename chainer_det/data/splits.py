@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import chainer
 import numpy as np
@@ -18,7 +18,6 @@ from chainer_det.data.checking.overlap import files_of, picture_numbers, shared_
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.foreign import Foreign, yields_boxes
 from chainer_det.data.formats.chainercv_names import chainercv_label_names
-from chainer_det.data.images import DataVersion
 from chainer_det.data.names import ClassKey, key_keeping_apart, merge_spellings, name_key
 from chainer_det.data.views import Joined, Subset, WithUniqueIds, renamed
 from chainer_det.errors import UserError, suggest
@@ -39,10 +38,11 @@ class Holdout:
         self,
         fraction: Annotated[float, Range("above 0 and below 1", 0, 0.99, open_low=True)] = 0.2,
         seed: Natural = 0,
+        keep_together: Literal["copies", "nothing"] = "copies",
     ) -> None:
-        self.fraction, self.seed = fraction, seed
+        self.fraction, self.seed, self.keep_together = fraction, seed, keep_together
 
-    def split(self, dataset: Dataset, group_copies: bool = True) -> tuple[Dataset, Dataset]:
+    def split(self, dataset: Dataset) -> tuple[Dataset, Dataset]:
         """The rest, and the part held out."""
         if len(dataset) < 2:
             raise UserError("Holdout needs at least two training images")
@@ -52,7 +52,7 @@ class Holdout:
             return chainer.datasets.split_dataset(dataset, len(rest), np.concatenate([rest, held]))
         records = map(dataset.record, range(len(dataset)))
         files, names = zip(*((record.file, os.path.basename(record.name)) for record in records))
-        if group_copies:
+        if self.keep_together == "copies":
             grouped = picture_numbers(files)
             # Copies of a single picture have to be split, which the overlap check then reports.
             pictures = grouped if len(set(grouped)) > 1 else pictures
@@ -91,7 +91,7 @@ def combine(
     rename: Rename | None = None,
     label_names: Sequence[str] | None = None,
     as_is: bool = False,
-    version: DataVersion = 2,
+    merge_listed_spellings: bool = False,
     masks: bool = False,
 ) -> Splits:
     """Check and join each split's datasets. `train` sets the classes, unless `label_names` does.
@@ -112,7 +112,7 @@ def combine(
     if not as_is and all(yields_boxes(part) for parts in given.values() for part in parts):
         wrapped = {n: [_wrap(p, n, classes, masks) for p in parts] for n, parts in given.items()}
         spelt_out = ([*(classes or ()), *rename], filter(None, rename.values()), label_names or ())
-        key = name_key if version == 1 else key_keeping_apart(*spelt_out)
+        key = name_key if merge_listed_spellings else key_keeping_apart(*spelt_out)
         _join(splits, wrapped, classes, rename, label_names, key)
     else:
         splits.label_names = tuple(classes or ())
@@ -122,10 +122,9 @@ def combine(
                 parts[0] if alone else chainer.datasets.ConcatenatedDataset(*parts)
             )
             splits.label_names = splits.label_names or tuple(getattr(parts[0], "label_names", ()))
-            if not splits.label_names and version > 1:  # An older run resumes without names.
-                splits.label_names = chainercv_label_names(parts[0]) or ()
+            splits.label_names = splits.label_names or chainercv_label_names(parts[0]) or ()
     for name, holdout in holdouts.items():
-        rest, held = holdout.split(splits.datasets["train"], group_copies=version > 1)
+        rest, held = holdout.split(splits.datasets["train"])
         splits.datasets["train"], splits.datasets[name] = rest, held
     for name, dataset in splits.datasets.items():
         is_joined = len(given["train" if name in holdouts else name]) > 1

@@ -41,8 +41,9 @@ from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.samples import Detections, as_chainercv
-from chainer_det.schema import Model, is_saved_config, load_unchecked, mark_data_version
+from chainer_det.schema import Model, is_saved_config, load_unchecked
 from chainer_det.training.evaluators.base import BATCH_SIZE
+from chainer_det.training.runs.migrate import upgrade_config
 from chainer_det.training.runs.run_folder import CONFIG, read_info
 
 Source = str | os.PathLike[str] | Image | np.ndarray
@@ -104,7 +105,7 @@ class Detector:
         """The objects in an image file, a PIL image or an HWC RGB array. A list gives a list.
 
         `threshold` is the lowest score, or "best". By default it is a `score_thresh` that you have
-        set, or else the config's `threshold`, or else the best that `eval` found, if it has.
+        set, or else the config's `threshold`, or else the saved best, or else 0.5.
         """
         is_one = isinstance(source, str | os.PathLike | np.ndarray | bytes)
         if is_one or not isinstance(source, Iterable):
@@ -119,10 +120,9 @@ class Detector:
 
     def threshold(self, requested: ThresholdSetting = None) -> Threshold:
         """The one that `detect` uses."""
-        own = getattr(self.model, "score_thresh", 0)
         if requested is None and self._is_threshold_set:
-            return Threshold(own, "as set")
-        return self.thresholds.in_force(requested, own, prefer_best=True)
+            return Threshold(self.model.score_thresh, "as set")
+        return self.thresholds.in_force(requested)
 
     def find(self, batch: Sequence[Array], threshold: float) -> list[Detections]:
         """For HWC images: the detections that reach `threshold`, cut to their image."""
@@ -214,7 +214,7 @@ def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
     if run := run_folder(source):
         read_info(run)
         tree = load_tree(run / CONFIG, ["device=auto", *overrides])
-        mark_data_version(tree)
+        upgrade_config(tree, run / CONFIG, is_saved=True)
         return tree
     if source.suffix in (".npz", ".weights"):
         raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")

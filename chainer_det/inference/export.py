@@ -51,7 +51,7 @@ def export(
     detector.use_preset("evaluate")
     with detector.computing():
         model = build_onnx(detector.model, size)
-    threshold = detector.thresholds.in_force(requested, detector.score_thresh)
+    threshold = detector.thresholds.in_force(requested)
     images = [*_generated_images(), *([detector.read_pixels(image)] if image else [])]
     images = [cv2.resize(pixels, size[::-1]) for pixels in images] if size else images
     _set_threshold(model, 0)  # So that there is something to compare on any image.

@@ -21,7 +21,7 @@ def pixels_of(image: object, rule: images.ImageRule) -> Array:
             return images.read_pixels(file, rule)  # Pillow drops half of 16-bit colour.
         is_turned = rule.exif == "apply" and image.format != "TIFF"  # Pillow turns a TIFF itself.
         orientation = images.orientation_of(image) if is_turned else 1
-        values = images.decoded(image, "", images.ImageRule(version=rule.version))
+        values = images.decoded(image, "", images.ImageRule(alpha=rule.alpha))
         if values.dtype != np.uint8:
             values = to_8_bits(values, rule.pixel_range)
         return images.turn(_as_rgb(values), orientation)

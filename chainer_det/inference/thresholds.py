@@ -12,6 +12,8 @@ from chainer_det.training.runs.saved_thresholds import THRESHOLDS, read_threshol
 
 ThresholdSetting = Share | Literal["best"] | None
 
+DEFAULT = 0.5
+
 
 class Threshold(NamedTuple):
     value: float
@@ -46,25 +48,17 @@ class Thresholds:
             self._best = read_threshold(self._run, arrays_of(self._model))
         return self._best
 
-    def in_force(
-        self, requested: ThresholdSetting, default: float, prefer_best: bool = False
-    ) -> Threshold:
-        """What is requested, or else what the config says, or else `default`.
-
-        With `prefer_best`, a saved best threshold comes before `default`.
-        """
+    def in_force(self, requested: ThresholdSetting) -> Threshold:
+        """The requested threshold, or else the config's, or else the saved best, or else 0.5."""
         setting = self._configured if requested is None else requested
-        if setting is None and prefer_best:
-            setting = "best"
-        if setting is None:
-            return Threshold(default, "the default")
+        setting = "best" if setting is None else setting
         if setting != "best":
             require_valid(setting, "threshold")
             return Threshold(setting, "from the config" if requested is None else "as given")
         if (best := self.best()) is not None:
             return Threshold(best, "the best F1 on the validation data")
         if requested is None:
-            return Threshold(default, "the default, until `eval` finds the best for these weights")
+            return Threshold(DEFAULT, "the default, until `eval` finds the best for these weights")
         if self._run is None:
             raise UserError("only a run folder keeps a best threshold; give a number")
         raise UserError(

@@ -56,7 +56,6 @@ def complete(tree: Section, source: Path, weights: Weights) -> JSONObject:
     if not names and isinstance(n_classes := model.get("n_fg_class"), int):
         logger.warning(f"{source} has no data.classes, so the classes are named by number.")
         names = range(n_classes)
-    data["version"] = data.get("version") or 2
     return {"label_names": list(map(str, names or ())), "category_ids": category_ids}
 
 
@@ -68,7 +67,7 @@ def _take_from_run(tree: Section, earlier: JSONObject) -> None:
         model.update({key: earlier["model"][key] for key in chosen})
         if tree.get("tiles") == AUTO:
             tree["tiles"] = earlier.get("tiles")
-        for key in ("exif", "pixel_range"):
+        for key in ("exif", "pixel_range", "alpha", "always_turn_tiff"):
             if data.get(key) in (None, AUTO):
                 data[key] = plain(earlier["data"].get(key))
 

@@ -304,7 +304,6 @@ def test_check_takes_the_legacy_flags_and_overrides_may_follow_gpus(cli):
         (["extension.Evaluator.args.label_names=[a,b,c,d,e]"], list("abcde")),
         (["model.architecture.n_classes=20"], list(voc_bbox_label_names)),
         (["model.architecture.n_classes=5"], []),
-        (["data.version=1"], []),
     ],
 )
 def test_a_yolo_run_keeps_the_class_names_of_its_evaluator(overrides, expected):

@@ -132,7 +132,7 @@ def test_a_drawing_in_alpha_is_shown():
     rgba[..., 3:] = picture(0, 255, "u1")
     Image.fromarray(rgba).save("a.png")
     assert ground_and_thing(read_pixels("a.png")) == (255, 0)
-    assert not read_pixels("a.png", ImageRule(version=1)).any()
+    assert not read_pixels("a.png", ImageRule(alpha="drop")).any()
 
 
 @pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
@@ -146,7 +146,8 @@ def test_a_tiffs_orientation_can_be_ignored(orientation, mode, compression):
     assert probe("a.tif", rule).size == (48, 64)
     upright = cv2.imdecode(np.fromfile("a.tif", "u1"), cv2.IMREAD_COLOR)
     np.testing.assert_array_equal(read_pixels("a.tif"), upright)
-    np.testing.assert_array_equal(read_pixels("a.tif", ImageRule("ignore", version=1)), upright)
+    always = ImageRule("ignore", always_turn_tiff=True)
+    np.testing.assert_array_equal(read_pixels("a.tif", always), upright)
 
 
 def test_a_run_predicts_and_resumes_by_its_saved_rule():
@@ -157,7 +158,7 @@ def test_a_run_predicts_and_resumes_by_its_saved_rule():
     config_for("a.png", "b.jpg", extra="valid: {type: CSV, annotations: a.csv}")
     train("run", "data.train.exif=ignore")
     saved = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
-    assert (saved["exif"], saved["pixel_range"], saved["version"]) == ("ignore", [0, 4095], 2)
+    assert (saved["exif"], saved["pixel_range"]) == ("ignore", [0, 4095])
     assert saved["valid"]["exif"] == "apply"
     detector = load_detector("run")
     assert detector.read_pixels("b.jpg").shape == (48, 64, 3)
@@ -178,7 +179,7 @@ def test_a_run_saved_without_rules_keeps_the_old_ones(cli):
     train("whole", "data.version=1", "stop=[3,iteration]")
     train("run", "data.version=1")
     saved = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
-    assert not saved.keys() & {"version", "exif", "pixel_range"}
+    assert "version" not in saved and saved["pixel_range"] == "high_byte"
     assert load_detector("run").read_pixels(files[0]).max() == 15
     assert '"images": 2' in cli("eval", "run", "--json").out
     train("again", "stop=[3,iteration]", config="run/config.yaml")

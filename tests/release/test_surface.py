@@ -1,6 +1,7 @@
 """Whatever a release offered is still there, with the same defaults."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 from tests.release import surface
 
 FILES = sorted(Path(__file__).parent.glob("fixtures/*/surface.jsonl"))
+
+# CHANGELOG.md gives the upgrade step for each of these.
+CHANGED = re.compile(r"/version is gone|commands/predict/--threshold/default: 0.5 became None")
 
 
 def breaks(released, current, where):
@@ -36,7 +40,7 @@ def test_nothing_released_has_changed(file):
             # Callers may pass by position. The readers' shared options go by keyword only.
             by_position = [key for key, value in released.items() if value != "Ellipsis"]
             assert list(now)[: len(by_position)] == by_position, name
-    assert not problems
+    assert not [problem for problem in problems if not CHANGED.search(problem)]
 
 
 @pytest.mark.parametrize("current", [{"a": 2}, {}, {"a": 1, "b": surface.REQUIRED}, None])

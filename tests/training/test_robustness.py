@@ -7,7 +7,6 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import chainer
@@ -224,19 +223,6 @@ def test_lazy_shapes_that_only_training_mode_gives():
     train("whole", *settings)
     train("split", *settings, resume="whole/snapshot_iter_3")
     assert_same_run("whole", "split")
-
-
-def test_a_lock_of_the_first_release_is_respected():
-    write("run/.lock", "")
-    code = "import fcntl; f = open('run/.lock', 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        holder.stdout.readline()
-        with pytest.raises(UserError, match="in use by another training"):
-            build("out=run")
-        holder.communicate(b"\n")
-    build("out=run")
 
 
 def test_the_bar_on_a_terminal_leaves_the_table_whole(monkeypatch, capsys):

@@ -2,13 +2,14 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.checking.findings import MAX_ERRORS_SHOWN, N_EXAMPLES, Findings
-from chainer_det.data.images import VERSION_1_FORMATS, ImageRule, Probe, probe
+from chainer_det.data.images import ImageRule, Probe, probe
 from chainer_det.data.pixel_range import PixelRange
 from chainer_det.data.scan_cache import from_arrays, remembered, to_arrays
 from chainer_det.errors import UserError
@@ -46,15 +47,15 @@ class Levels:
 
 
 def check_images(
-    annotations: Annotations, rule: ImageRule, skip_bad: bool
+    annotations: Annotations, rule: ImageRule, skip_bad: bool, skip_formats: Sequence[str] = ()
 ) -> tuple[Annotations, list[Levels]]:
     """Fill in unknown sizes. Bad files and sizes that disagree are all listed in one error."""
     files = annotations.files.tolist()
     arrays = remembered(
-        ("images", annotations.sources[0], files[0], rule, skip_bad),
+        ("images", annotations.sources[0], files[0], rule, skip_bad, skip_formats),
         files,
         annotations.sizes.tobytes(),
-        lambda: to_arrays(_open_all(annotations, rule, skip_bad), "images"),
+        lambda: to_arrays(_open_all(annotations, rule, skip_bad, skip_formats), "images"),
     )
     kind = tuple[np.ndarray, np.ndarray, list[Levels], Findings]
     sizes, readable, levels, findings = from_arrays(arrays, kind, "images")
@@ -65,7 +66,7 @@ def check_images(
 
 
 def _open_all(
-    annotations: Annotations, rule: ImageRule, skip_bad: bool
+    annotations: Annotations, rule: ImageRule, skip_bad: bool, skip_formats: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray, list[Levels], Findings]:
     """Each image's size and whether it is readable, and what the decoded ones hold."""
     sizes, readable = annotations.sizes.copy(), np.ones(len(annotations.files), bool)
@@ -76,8 +77,8 @@ def _open_all(
         file = annotations.file(index)
         try:
             found = probe(file, rule)
-            if rule.version == 1 and skip_bad and found.format not in VERSION_1_FORMATS:
-                raise UserError(f"{file}: {found.format} is not read under `data.version: 1`")
+            if found.format in skip_formats:
+                raise UserError(f"{file}: {found.format} is listed in `skip_formats`")
         except UserError as error:
             bad.append(str(error))
             readable[index] = False

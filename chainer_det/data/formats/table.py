@@ -48,6 +48,7 @@ class CSV(AnnotatedImages):
     """A table with a row for each box. `images` is by default the table's folder.
 
     `columns` maps roles to headings, or to column numbers from 1, where the usual names fail.
+    `keep_apostrophes` reads a class `'=x` as it stands, and not as a spreadsheet would.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class CSV(AnnotatedImages):
         box_format: BoxFormat | None = None,
         normalized: bool = False,
         encoding: str | None = None,
+        keep_apostrophes: bool = False,
         **options: Unpack[Options],
     ) -> None:
         path = Path(annotations).expanduser().absolute()
@@ -75,7 +77,7 @@ class CSV(AnnotatedImages):
         if not table.images:
             raise UserError(f"{path}: has no rows")
         table_annotations = table.gathered.finish()
-        if options.get("version", 2) > 1:
+        if not keep_apostrophes:
             names = table_annotations.label_names
             table_annotations.label_names = [_TEXT_MARK.sub("", name) for name in names]
         table_annotations.normalized = normalized

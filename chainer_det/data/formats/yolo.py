@@ -35,10 +35,17 @@ class YOLO(AnnotatedImages):
     """A YOLO dataset.
 
     `data` is its `data.yaml`, `obj.data`, `classes.txt` or `.names` file, or the folder of one.
+    With `beside_first`, images are looked for beside that file before where Ultralytics looks.
     """
 
-    def __init__(self, data: InputPath, split: str = "train", **options: Unpack[Options]) -> None:
-        description = Description(Path(data).expanduser().absolute(), options.get("version", 2))
+    def __init__(
+        self,
+        data: InputPath,
+        split: str = "train",
+        beside_first: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        description = Description(Path(data).expanduser().absolute(), beside_first)
         path, names = description.path, description.class_names()
         gathered, errors = AnnotationList(names), ErrorList()
         findings = gathered.findings

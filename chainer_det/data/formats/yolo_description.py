@@ -16,7 +16,6 @@ from chainer_det.data.formats.parsing.finding_files import (
     path_parts,
     read_lines,
 )
-from chainer_det.data.images import DataVersion
 from chainer_det.errors import UserError, listing, suggest
 
 VALIDATION = ("val", "valid", "validation")
@@ -34,9 +33,9 @@ class _Located(NamedTuple):
 class Description:
     """Ultralytics' `data.yaml`, Darknet's `obj.data`, or a list of classes beside the images."""
 
-    def __init__(self, data: Path, version: DataVersion) -> None:
+    def __init__(self, data: Path, beside_first: bool = False) -> None:
         self.path = _find_description(data) if data.is_dir() else data
-        self._version = version
+        self._beside_first = beside_first
         if self.path.suffix.lower() in (".txt", ".names", ".labels"):
             self._folder = data if data.is_dir() else _root_of_class_list(data)
             self._settings = {"names": str(self.path), **_splits_in(self._folder)}
@@ -80,7 +79,7 @@ class Description:
         for text in self._written(key):
             path, is_substitute = self._require(text, base)
             if is_substitute:
-                if self._version > 1:
+                if not self._beside_first:
                     self._refuse_if_taken(text, path, base)
                 written = os.path.join(base, text)
                 findings.add(
@@ -139,7 +138,7 @@ class Description:
         endings = [self._folder.joinpath(*inner[start:]) for start in starts]
         if os.path.isabs(written):
             tries = [*proper, *endings]
-        elif self._version == 1:
+        elif self._beside_first:
             tries = [*(proper[:1] if base else ()), *beside, *endings, *proper]
         else:
             tries = [*proper, *beside, *endings]

@@ -165,7 +165,7 @@ def _has_yolo_labels(folder: Folder) -> bool:
 
 
 def _yolo_export(data: Path) -> Export:
-    description = Description(data, 2)
+    description = Description(data)
     export: Export = {}
     seen = []
     for key in description.splits():
@@ -202,7 +202,7 @@ def _part_of_yolo(path: Path) -> list[Export]:
     for parent in path.parents[:2]:
         for file in Folder(parent).files.get(YOLO_DESCRIPTION, []):
             with contextlib.suppress(UserError):
-                description = Description(file, 2)
+                description = Description(file)
                 for key in description.splits():
                     if _entries(description, key) in ([path], [path / "images"]):
                         return [{WHOLE: [{"type": "YOLO", "data": str(file), "split": key}]}]

@@ -130,13 +130,12 @@ class LogReport(chainer.training.extensions.LogReport):
             self._append(entry)
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
-        # Snapshot format 1 has the entries at the start of `state`.
-        state = serializer("state", json.dumps([None, self._sums, self._latest]))
+        state = serializer("state", json.dumps([self._sums, self._latest]))
         if isinstance(serializer, chainer.Deserializer):
-            entries, self._sums, self._latest = json.loads(state)
-            if entries is None and (compressed := serializer("entries", None)) is not None:
-                entries = list(map(json.loads, zlib.decompress(compressed).splitlines()))
-            self.start_from(entries or [])
+            *_, self._sums, self._latest = json.loads(state)
+            compressed = serializer("entries", None)
+            lines = [] if compressed is None else zlib.decompress(compressed).splitlines()
+            self.start_from(list(map(json.loads, lines)))
         else:
             serializer("entries", self._saved.compressed())
         if hasattr(self._trigger, "serialize"):

@@ -104,7 +104,7 @@ def _evaluator_changed(name: str, old: JSONObject, new: JSONObject, node: Compon
 
 def _data_changed(split: str, old: JSONObject, new: JSONObject) -> bool:
     old_data, new_data = old["config"]["data"], new["config"]["data"]
-    if "scored_data" not in old:  # Snapshot format 1.
+    if old["scored_data"] is None:
         return old_data.get("rename") != new_data.get("rename") or _differs_in_old_keys(
             old_data.get(split), new_data.get(split)
         )

@@ -13,6 +13,7 @@ from chainer_det.errors import UserError
 from chainer_det.models.weights import npz
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
+from chainer_det.training.runs.migrate import upgrade_config
 from chainer_det.training.runs.run_folder import CONFIG, INFO, LAST_WEIGHTS, read_info
 from chainer_det.training.runs.snapshots import read_snapshot
 
@@ -42,7 +43,9 @@ def config_beside(weights: str | None) -> dict[str, Any]:
     if weights:
         for folder in (Path(weights), Path(weights).parent):
             if (folder / INFO).is_file() and (folder / CONFIG).is_file():
-                return plain(load_tree(folder / CONFIG))
+                config = plain(load_tree(folder / CONFIG))
+                upgrade_config(config, folder / CONFIG, is_saved=True)
+                return config
     return {}
 
 

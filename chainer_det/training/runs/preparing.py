@@ -79,8 +79,7 @@ def _require_free(
 ) -> None:
     templates = output_templates(trainer)
     if is_run:
-        # Version 0.1.0 did not list its outputs.
-        own = read_info(folder).get("outputs", templates)
+        own = read_info(folder)["outputs"] or templates
         owned = set(_existing(folder, own))
         found = [file for file in _existing(folder, templates) if file not in owned]
     else:
@@ -113,7 +112,7 @@ def _files_of_history(trainer: Trainer) -> list[Path]:
     folder = Path(trainer.out)
     templates = [LAST_WEIGHTS, BEST_WEIGHTS, *output_templates(trainer)]
     if (folder / INFO).exists():
-        templates += read_info(folder).get("outputs", [])
+        templates += read_info(folder)["outputs"] or []
     files = [
         file
         for file in _existing(folder, templates)
@@ -138,7 +137,7 @@ def _snapshot_objects(
     folder, updater = Path(trainer.out), trainer.updater
     templates = [e.filename for e in extensions_of(trainer, SnapshotObject)]
     if (folder / INFO).exists():
-        templates += read_info(folder).get("outputs", [SnapshotObject.DEFAULT_NAME])
+        templates += read_info(folder)["outputs"] or [SnapshotObject.DEFAULT_NAME]
     found = []
     for template in set(templates) - {LAST_WEIGHTS, BEST_WEIGHTS}:
         for file in files_named(folder, template):

@@ -1,7 +1,6 @@
 """A run's folder. Only rank 0 touches it."""
 
 import contextlib
-import errno
 import json
 import logging
 import os
@@ -24,9 +23,8 @@ from chainer_det.config.tree import plain
 from chainer_det.config.yaml_text import dump
 from chainer_det.errors import UserError
 from chainer_det.files import PARTIAL_SUFFIX, atomic_write, read_text, write_text
-from chainer_det.models.weights.npz import require_known_format
+from chainer_det.training.runs import migrate
 
-RUN_FORMAT = 1
 CONFIG, INFO, LAST_WEIGHTS, BEST_WEIGHTS = "config.yaml", "run.json", "model.npz", "best.npz"
 _LOCK = ".lock"
 _PENDING_MOVES = ".moving.json"
@@ -72,14 +70,9 @@ class RunFolder:
     def lock(self) -> None:
         """Held until `release`, or until the process ends, however it ends."""
         path = self.path / _LOCK
-        in_use = UserError(
-            f"{self.path} is in use by another training; stop it, or set another `out`"
-        )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with open(path, "ab") as file:
-                if _is_locked_by_older_version(file.fileno()):
-                    raise in_use
+            path.touch()
         except OSError as error:
             raise UserError(f"out: cannot write in {self.path}: {error.strerror}") from error
         # One process may build several trainers for a folder. A soft lock would outlive a kill.
@@ -90,7 +83,9 @@ class RunFolder:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
             self._lock = None
-            raise in_use from None
+            raise UserError(
+                f"{self.path} is in use by another training; stop it, or set another `out`"
+            ) from None
         except (OSError, NotImplementedError):
             logger.warning(
                 f"{self.path} cannot be locked, so a second run there would go unnoticed."
@@ -145,10 +140,10 @@ class RunFolder:
 
         `outputs` are the templates of the files that training may write and replace.
         """
-        earlier = read_info(self.path).get("outputs", []) if (self.path / INFO).exists() else []
+        earlier = read_info(self.path)["outputs"] if (self.path / INFO).exists() else None
         packages = {n: metadata.version(n) for n in ("chainer_det", "numpy", "numba")}
         info = {
-            "format_version": RUN_FORMAT,
+            migrate.FORMAT: migrate.RUN_FORMAT,
             "id": self.id,
             "name": config.name,
             "label_names": self.experiment["label_names"],
@@ -160,7 +155,7 @@ class RunFolder:
                 **packages,
             },
             "command": sys.argv,
-            "outputs": sorted({*earlier, *outputs}),
+            "outputs": sorted({*(earlier or ()), *outputs}),
         }
         write_text(self.path / INFO, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
         for copy, source in sources_to_copy(config).items():
@@ -168,16 +163,7 @@ class RunFolder:
             if not (self.path / copy).exists():  # One that differed has been set aside.
                 with atomic_write(self.path / copy) as file:
                     file.write(content)
-        write_text(self.path / CONFIG, dump(self.experiment["config"]))
-
-
-def _is_locked_by_older_version(descriptor: int) -> bool:
-    """Version 0.1.0 takes a POSIX record lock, which filelock's `flock` does not see."""
-    try:
-        os.lockf(descriptor, os.F_TEST, 0)
-    except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)
-    return False
+        write_text(self.path / CONFIG, dump(migrate.stamped(self.experiment["config"])))
 
 
 def sources_to_copy(config: SourceConfig) -> dict[str, Path]:
@@ -195,7 +181,7 @@ def read_info(folder: Path) -> JSONObject:
         raise UserError(f"{folder} is not a run folder: {problem}{hint}")
     try:
         info = json.loads(read_text(path, 100))
-        require_known_format(path, info["format_version"], RUN_FORMAT)
+        migrate.upgrade_info(info, path)
         info["label_names"] = list(info["label_names"])
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path}: damaged ({error!r})") from error

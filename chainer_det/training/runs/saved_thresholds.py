@@ -9,10 +9,10 @@ import numpy as np
 
 from chainer_det.errors import RunError, UserError
 from chainer_det.files import read_text, write_text
-from chainer_det.models.weights.npz import Arrays, require_known_format
+from chainer_det.models.weights.npz import Arrays
+from chainer_det.training.runs.migrate import FORMAT, THRESHOLDS_FORMAT, require_known_format
 
 THRESHOLDS = "thresholds.json"
-THRESHOLDS_FORMAT = 1
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def save_threshold(run: Path, weights: Arrays, threshold: float) -> None:
     """Only warns if it cannot, since a run on a read-only disk may still be scored."""
     try:
         saved = _read(run / THRESHOLDS) | {_digest(weights): threshold}
-        content = {"format_version": THRESHOLDS_FORMAT, "best_f1_by_weights": saved}
+        content = {FORMAT: THRESHOLDS_FORMAT, "best_f1_by_weights": saved}
         write_text(run / THRESHOLDS, json.dumps(content, indent=2) + "\n")
     except (RunError, UserError) as error:
         logger.warning(f"The best threshold was not saved: {error}")
@@ -37,7 +37,7 @@ def _read(path: Path) -> dict[str, float]:
         return {}
     try:
         content = json.loads(read_text(path, 100))
-        require_known_format(path, content["format_version"], THRESHOLDS_FORMAT)
+        require_known_format(path, content[FORMAT], THRESHOLDS_FORMAT)
         return {digest: float(value) for digest, value in content["best_f1_by_weights"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path}: damaged ({error!r}); delete it, and run `eval`") from error

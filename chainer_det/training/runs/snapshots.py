@@ -18,12 +18,12 @@ from chainer_det.config.kinds import Count
 from chainer_det.errors import Diverged, UserError
 from chainer_det.models.weights import npz
 from chainer_det.training.access import extension_entries
+from chainer_det.training.runs import migrate
 from chainer_det.training.runs.file_names import checked_template, fields_in
 from chainer_det.training.runs.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, JSONObject, RunFolder
 from chainer_det.training.timing.triggers import BestValue, Mode
 from chainer_det.training.update.averaging import averaged
 
-SNAPSHOT_FORMAT = 2  # 2 compresses the log, and adds earlier sizes and the scored data's digests.
 _DEFAULT_NAME = re.compile(r"snapshot_iter_(\d+)")
 
 
@@ -96,10 +96,11 @@ class Snapshot(Saving):
         classes = {
             name: class_name(entry.extension) for name, entry in extension_entries(trainer).items()
         }
-        arrays["experiment"] = np.array(json.dumps(self._run.experiment | {"extensions": classes}))
+        stored = {"config": migrate.stamped(self._run.experiment["config"]), "extensions": classes}
+        arrays["experiment"] = np.array(json.dumps(self._run.experiment | stored))
         earlier = catalogue(folder)
         metadata = {
-            "snapshot_format": SNAPSHOT_FORMAT,
+            "snapshot_format": migrate.SNAPSHOT_FORMAT,
             "run_id": self._run.id,
             "iteration": iteration,
             "name": path.name,
@@ -204,10 +205,11 @@ def read_snapshot(path: Path) -> Saved:
             f"{path} is not a trainer's snapshot. To start a new run from the weights in it, "
             f"use weights={path} instead of --resume."
         )
-    npz.require_known_format(path, metadata["snapshot_format"], SNAPSHOT_FORMAT)
+    npz.require_known_format(path, metadata["snapshot_format"], migrate.SNAPSHOT_FORMAT)
     arrays = npz.read_npz(path)
     try:
         experiment = json.loads(str(arrays.pop("experiment")))
+        migrate.upgrade_snapshot(path, metadata["snapshot_format"], experiment, arrays)
         return Saved(
             path, metadata["run_id"], metadata["iteration"], experiment, arrays, metadata["serial"]
         )

@@ -26,7 +26,6 @@ def first_class(dataset, **settings):
 def test_voc_has_its_twenty_names():
     assert first_class(voc()) == first_class(voc(), as_is=True) == ("dog", 20)
     assert first_class(ConcatenatedDataset(voc(), voc().slice[:1])) == ("dog", 20)
-    assert combine({"train": [voc()]}, as_is=True, version=1).label_names == ()
 
 
 def test_classes_choose_among_them_or_replace_them():

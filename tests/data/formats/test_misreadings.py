@@ -266,7 +266,7 @@ def test_yolo_reads_rare_formats_that_have_labels():
     path = yolo(a=ROW)
     image("images/b.avif"), write("labels/b.txt", ROW), image("images/logo.gif")
     assert len(YOLO(path)) == 2 and "logo.gif" in found(YOLO(path))
-    assert len(YOLO(path, version=1, skip_bad_images=True)) == 1
+    assert len(YOLO(path, skip_formats=["AVIF"], skip_bad_images=True)) == 1
 
 
 def test_ids_are_unique_and_results_find_their_image():
@@ -301,7 +301,6 @@ def test_holdout_keeps_copies_together(seed):
         for part in splits.datasets.values()
     )
     assert len(valid) == 6 and not set(train) & set(valid) and "valid" not in splits.findings
-    assert "in the training data too" in str(combine(sources, version=1).findings["valid"][0])
 
 
 def test_a_dropped_fourth_array_is_reported():
