@@ -40,6 +40,8 @@ def build_model(node: Component, context: Context) -> chainer.Link:
         raise UserError(f"{node.place}: must build a chainer.Link, not a {type(model).__name__}")
     if hasattr(model, "use_preset"):
         model.use_preset("evaluate")
+    if not hasattr(model, "lowest_score"):  # A user's model is scored at the threshold it has now.
+        model.lowest_score = getattr(model, "score_thresh", None) or 0
     return model
 
 

@@ -42,23 +42,27 @@ def select_detections(
     max_candidates: int | None = None,
     vote_thresh: float | None = None,
     limit: int | None = None,
+    lowest_voter: float = 0,
 ) -> Detections:
     """Threshold and suppress each class. `scores` is (R, C), and `bbox` (R, 4) or (R, C, 4).
 
     With `vote_thresh`, a box becomes the mean by score of the candidates with that IoU or more.
+    Those with a score of `lowest_voter` or more take part, so `score_thresh` never moves a box.
     At most `limit` detections are kept: the best of all classes.
     """
-    parts = []
+    parts, lowest = [], min(score_thresh, lowest_voter) if vote_thresh else score_thresh
     for label, score in enumerate(np.ascontiguousarray(scores.T)):
-        rows = np.flatnonzero(score >= score_thresh)
+        rows = np.flatnonzero(score >= lowest)
         rows = rows[np.argsort(-score[rows], kind="stable")[:max_candidates]]
         candidates = bbox[rows] if bbox.ndim == 2 else bbox[rows, label]
-        if nms_thresh is None:
-            keep = slice(limit)
-        else:
-            keep = non_maximum_suppression(candidates, nms_thresh, limit=limit)
-        kept = candidates[keep]
+        ranked = score[rows]
+        keep = np.flatnonzero(ranked >= score_thresh)
+        if nms_thresh is not None:
+            keep = non_maximum_suppression(candidates[keep], nms_thresh, limit=limit)
+        keep = keep[:limit]
+        kept, votes = candidates[keep], ranked >= lowest_voter
         if vote_thresh:
-            kept = vote(kept, candidates, score[rows], vote_thresh)
-        parts.append(Detections(kept, np.full(len(kept), label, np.int32), score[rows][keep]))
+            voted = votes[keep]
+            kept[voted] = vote(kept[voted], candidates[votes], ranked[votes], vote_thresh)
+        parts.append(Detections(kept, np.full(len(kept), label, np.int32), ranked[keep]))
     return Detections.joined(parts).best(limit)

@@ -1,6 +1,7 @@
 """What every built-in detector declares, and how a user's model is made to look like one."""
 
 import abc
+import copy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -31,6 +32,9 @@ class DetectorModel(chainer.Chain):
     """A `Predictor` that also has ChainerCV's `predict` and `use_preset`."""
 
     score_thresh: float
+    # The `score_thresh` of the preset "evaluate". Whatever threshold is set, the candidates from
+    # this score on are those that vote on a box or are joined across tiles.
+    lowest_score = 0.01
     nms_thresh: float
     mean: Array  # (3, 1, 1): subtracted from the input.
     weight_layout: WeightLayout
@@ -70,7 +74,7 @@ class _OwnPredictor:
     """Calls a user's `predict(imgs) -> (bboxes, labels, scores)`, or a segmenter's `-> masks`."""
 
     def __init__(self, model: chainer.Link) -> None:
-        self._model = model
+        self.model = model
 
     def detect(self, images: Iterable[Array]) -> list[Detections]:
         found: list[Detections] = []
@@ -84,12 +88,12 @@ class _OwnPredictor:
 
     def _predict(self, imgs: list[Array]) -> list[Detections]:
         with chainer.using_config("train", False), chainer.no_backprop_mode():
-            results = list(self._model.predict(imgs))
+            results = list(self.model.predict(imgs))
         if len(results) == len(imgs) and all(map(_is_mask, results)):
             return [only_mask(to_cpu(mask)) for mask in results]
         if len(results) != 3:
             raise UserError(
-                f"{type(self._model).__name__}.predict must return (bboxes, labels, scores), "
+                f"{type(self.model).__name__}.predict must return (bboxes, labels, scores), "
                 "or a list with one (height, width) array of integer classes for each image"
             )
         return [
@@ -106,6 +110,19 @@ def only_mask(mask: Array) -> Detections:
     """What a model that finds no boxes gives."""
     bbox, score = np.zeros((0, 4), np.float32), np.zeros(0, np.float32)
     return Detections(bbox, np.zeros(0, np.int32), score, mask.astype(np.int16))
+
+
+def thresholds_of(predictor: Predictor) -> tuple[float, float]:
+    """Returns the model's `score_thresh` and `lowest_score`. A user's model may have neither."""
+    model = predictor.model if isinstance(predictor, _OwnPredictor) else predictor
+    return getattr(model, "score_thresh", None) or 0, getattr(model, "lowest_score", 0)
+
+
+def with_threshold(predictor: Predictor, score_thresh: float) -> Predictor:
+    """Returns a predictor with the same weights and another threshold."""
+    model = copy.copy(predictor.model if isinstance(predictor, _OwnPredictor) else predictor)
+    model.score_thresh = score_thresh  # type: ignore[union-attr]
+    return _OwnPredictor(model) if isinstance(predictor, _OwnPredictor) else model
 
 
 def predictor_of(model: chainer.Link) -> Predictor | None:

@@ -12,7 +12,7 @@ import numpy as np
 from chainer_det.boxes import Array, Size, box_areas, intersections, paired_ious
 from chainer_det.data.tiles import Tiles
 from chainer_det.kernels.cpu.boxes import suppress
-from chainer_det.models.detector_model import Predictor
+from chainer_det.models.detector_model import Predictor, thresholds_of, with_threshold
 from chainer_det.samples import Detections
 
 _BATCH_SIZE = 4
@@ -27,11 +27,18 @@ class TiledPredictor:
         self._predictor, self._tiles = predictor, tiles
 
     def detect(self, images: Iterable[Array]) -> list[Detections]:
-        return list(map(self._detect, images))
+        threshold, lowest = thresholds_of(self._predictor)
+        # Detections below the threshold have a say in the boxes of those above it.
+        needed = _least_with_a_say(threshold, lowest)
+        if needed == threshold:
+            return [self._detect(image, self._predictor, lowest) for image in images]
+        predictor = with_threshold(self._predictor, needed)
+        results = (self._detect(image, predictor, lowest) for image in images)
+        return [found.only(found.score >= threshold) for found in results]
 
-    def _detect(self, image: Array) -> Detections:
+    def _detect(self, image: Array, predictor: Predictor, lowest: float) -> Detections:
         size = (image.shape[0], image.shape[1])
-        windows, (overall,) = self._tiles.windows(size), self._predictor.detect([image])
+        windows, (overall,) = self._tiles.windows(size), predictor.detect([image])
         if len(windows) == 1:
             return overall
         large = (overall.bbox[:, 2:] - overall.bbox[:, :2]).max(axis=1) > self._tiles.shared
@@ -40,7 +47,7 @@ class TiledPredictor:
         for start in range(0, len(windows), _BATCH_SIZE):
             batch = windows[start : start + _BATCH_SIZE]
             tiles = (image[top:bottom, left:right] for top, left, bottom, right in batch)
-            for window, found in zip(batch, self._predictor.detect(tiles)):
+            for window, found in zip(batch, predictor.detect(tiles)):
                 if mask is not None and found.mask is not None:
                     self._paste(mask, found.mask, window)
                 found = Detections(
@@ -51,7 +58,7 @@ class TiledPredictor:
                 pieces.append(found.only(cut & ~seen_by_neighbour))
                 sources += [window] * len(pieces[-1])
         objects = _suppressed(Detections.joined(whole))
-        joined = _joined(Detections.joined(pieces), np.reshape(sources, (-1, 4)), objects)
+        joined = _joined(Detections.joined(pieces), np.reshape(sources, (-1, 4)), objects, lowest)
         return replace(_suppressed(Detections.joined([objects, joined])), mask=mask)
 
     def _cuts(self, bbox: Array, window: Array, size: Size) -> tuple[Array, Array]:
@@ -78,7 +85,12 @@ def _suppressed(found: Detections) -> Detections:
     return found.only(keep)
 
 
-def _joined(pieces: Detections, windows: Array, objects: Detections) -> Detections:
+def _least_with_a_say(score: float, lowest: float) -> float:
+    """Returns the least score of the detections that can extend or replace a piece of `score`."""
+    return max(score / 2, min(score, lowest))
+
+
+def _joined(pieces: Detections, windows: Array, objects: Detections, lowest: float) -> Detections:
     """The objects that were found only in pieces. `windows` holds each piece's tile."""
     order = np.argsort(-pieces.score, kind="stable")[:_MAX_PIECES]
     pieces, windows = pieces.only(order), windows[order]
@@ -86,12 +98,13 @@ def _joined(pieces: Detections, windows: Array, objects: Detections) -> Detectio
     for i, (box, label, score) in enumerate(zip(pieces.bbox, pieces.label, pieces.score)):
         if not free[i]:
             continue
-        rivals = objects.bbox[(objects.label == label) & (objects.score >= score / 2)]
+        least = _least_with_a_say(score, lowest)
+        rivals = objects.bbox[(objects.label == label) & (objects.score >= least)]
         if (intersections(rivals, box) >= _COVERED_SHARE * box_areas(box)).any():
             continue
         group, free[i] = [i], False
         for member in group:  # Grows, so that an object may span any number of tiles.
-            others = np.flatnonzero(free & (pieces.label == label) & (pieces.score >= score / 2))
+            others = np.flatnonzero(free & (pieces.label == label) & (pieces.score >= least))
             matching = others[_agree(pieces.bbox, windows, member, others)]
             free[matching] = False
             group += matching.tolist()

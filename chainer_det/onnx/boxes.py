@@ -66,6 +66,7 @@ def select_detections(
     max_candidates: int | None = None,
     max_detections: int | None = None,
     vote_thresh: float | None = None,
+    lowest_voter: float = 0,
 ) -> list[Value]:
     """`bbox` is (classes, R, 4), and `scores` is (R, classes)."""
     threshold = g.constant([float(score_thresh)], SCORE_THRESH)
@@ -81,10 +82,13 @@ def select_detections(
         found, classes = g.Concat(found, [[0.0] * 4], axis=0), g.Concat(label, [0], axis=0)
         voters, weights = bbox[classes], scores[classes]
         close = g.GreaterOrEqual(_ious(g, found.expand(1), voters), float(vote_thresh))
-        weights = weights * g.And(close, g.GreaterOrEqual(weights, threshold)).astype(np.float32)
+        votes = g.And(close, g.GreaterOrEqual(weights, float(lowest_voter)))
+        weights = weights * votes.astype(np.float32)
         total = g.ReduceSum(weights, [1])
         mean = g.ReduceSum(voters * weights.expand(-1), [1], keepdims=0) / g.Max(total, 1e-30)
-        found = g.Slice(g.Where(g.Greater(total, 0.0), mean, found), [0], [-1], [0])
+        own = g.Concat(score, [0.0], axis=0).reshape(-1, 1)
+        voted = g.And(g.Greater(total, 0.0), g.GreaterOrEqual(own, float(lowest_voter)))
+        found = g.Slice(g.Where(voted, mean, found), [0], [-1], [0])
     return [found, label, score]
 
 

@@ -36,6 +36,7 @@ def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:
         model.max_candidates,
         model.max_detections,
         model.vote_thresh,
+        model.lowest_score,
     )
     bbox = bbox * (boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size))
     return boxes.without_empty(g, boxes.clip(g, bbox, original), label, score)

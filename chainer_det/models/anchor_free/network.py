@@ -83,7 +83,7 @@ class AnchorFree(DetectorModel):
     def use_preset(self, preset: str) -> None:
         if preset not in ("visualize", "evaluate"):
             raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.4 if preset == "visualize" else 0.01
+        self.score_thresh = 0.4 if preset == "visualize" else self.lowest_score
 
     def check_pretrained(self, source: str | Path) -> None:
         check_backbone_weights(self.backbone, source)
@@ -132,6 +132,7 @@ class AnchorFree(DetectorModel):
             self.max_candidates,
             self.vote_thresh,
             self.max_detections,
+            self.lowest_score,
         )
         return found.scaled(np.divide(original, size)).clipped(original)
 

@@ -39,6 +39,7 @@ def detections(
         model.max_candidates,
         model.max_detections,
         model.vote_thresh,
+        model.lowest_score,
     )
     bbox = bbox * (boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size))
     if model.clips_boxes:

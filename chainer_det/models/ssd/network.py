@@ -93,6 +93,7 @@ class SSDPrediction(DetectorModel, ssd.SSD):
                 self.max_candidates,
                 self.vote_thresh,
                 self.max_detections,
+                self.lowest_score,
             )
             found = found.scaled(np.divide(size, at_input))
             results.append(found.clipped(size) if self.clips_boxes else found)

@@ -35,6 +35,7 @@ def onnx_graph(g: Graph, model: YOLO, image: Value) -> list[Value]:
         model.max_candidates,
         model.max_detections,
         model.vote_thresh,
+        model.lowest_score,
     )
     zoom = boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size)
     bbox = (bbox - boxes.for_both_corners(g, corner)) * zoom

@@ -51,6 +51,7 @@ class YOLO(DetectorModel):
     mean = np.zeros((3, 1, 1), np.float32)
     input_scale = 1 / 255  # Applied after the mean is subtracted.
     exclusive_classes: bool  # Whether classes get a softmax, and not each a sigmoid.
+    lowest_score = 0.005
     max_detections: int
     _published: dict[str, str]  # The address of each name for `pretrained`.
 
@@ -101,7 +102,7 @@ class YOLO(DetectorModel):
     def use_preset(self, preset: str) -> None:
         if preset not in ("visualize", "evaluate"):
             raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.5 if preset == "visualize" else 0.005
+        self.score_thresh = 0.5 if preset == "visualize" else self.lowest_score
 
     def set_input_size(self, size: int | Size) -> None:
         """The anchors keep their sizes in pixels. One number is the new longer side."""
@@ -166,6 +167,7 @@ class YOLO(DetectorModel):
             self.max_candidates,
             self.vote_thresh,
             self.max_detections,
+            self.lowest_score,
         )
         zoom = np.divide(size, fit_inside(size, self.frame))
         return replace(found, bbox=found.bbox - shift).scaled(zoom).clipped(size)
