@@ -71,13 +71,13 @@ def run(args: argparse.Namespace) -> int:
         )
     if prediction.n_masks:
         summary += f" The masks are in {args.out / MASKS}."
-    if not prediction.stop_signal:
+    if not prediction.stop.signal:
         print(summary)
         return 0
-    name = signal.Signals(prediction.stop_signal).name
+    name = signal.Signals(prediction.stop.signal).name
     with contextlib.suppress(OSError):  # The terminal or the pipe may be gone.
         print(f"Stopped by {name}; what was finished is kept. {summary}", file=sys.stderr)
-    return 128 + prediction.stop_signal
+    return 128 + prediction.stop.signal
 
 
 def _dataset_writer(

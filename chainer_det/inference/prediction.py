@@ -4,11 +4,8 @@ import contextlib
 import fcntl
 import logging
 import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import TypeVar
 
 import numpy as np
@@ -24,6 +21,7 @@ from chainer_det.inference.results import ResultsWriter, result_rows
 from chainer_det.inference.writers.base import DatasetWriter
 from chainer_det.outputs import Outputs, with_ending
 from chainer_det.runtime.progress import progress
+from chainer_det.runtime.signals import StopRequest
 from chainer_det.samples import Detections
 from chainer_det.training.evaluators.base import BATCH_SIZE
 
@@ -31,7 +29,6 @@ T = TypeVar("T")
 
 MASKS = "masks"
 _MAX_BATCH_BYTES = 30_000_000
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +50,7 @@ class Prediction:
         self._detector, self._threshold, self._outputs = detector, threshold, outputs
         self._pictures, self._dataset = pictures, dataset
         self.n_images = self.n_objects = self.n_masks = self.n_unreadable = 0
-        self.stop_signal = 0  # The signal that ended the run early, if any.
+        self.stop = StopRequest("batch")
 
     def run(self, names: Mapping[Path, str], results_path: Path) -> None:
         """Whatever ends the run early, the finished images keep their pictures and detections.
@@ -63,7 +60,7 @@ class Prediction:
         self._masks = {file: results_path.parent / MASKS / name for file, name in names.items()}
         failure: BaseException | None = None
         with (
-            self._stopping_on_signals(),
+            self.stop.listening(),
             _locked(results_path.parent),
             self._outputs.open(results_path) as file,
         ):
@@ -73,7 +70,7 @@ class Prediction:
             except RunError as error:  # The dataset could not be completed.
                 failure = error
             if not self.n_images:
-                if self.stop_signal and not failure:
+                if self.stop.signal and not failure:
                     raise KeyboardInterrupt
                 raise failure or UserError("no image could be read")
             self._results.finish()
@@ -94,7 +91,7 @@ class Prediction:
             try:
                 self._detect_in_images([file for file in files if not is_video(file)])
                 for file in filter(is_video, files):
-                    if not self.stop_signal:
+                    if not self.stop.signal:
                         self._detect_in_video(file)
             except BaseException as error:
                 return error
@@ -179,7 +176,7 @@ class Prediction:
         """Large images go alone. Ends early once a signal has asked to stop."""
         batch: list[tuple[T, np.ndarray]] = []
         for item in items:
-            if self.stop_signal:
+            if self.stop.signal:
                 return
             batch.append(item)
             if len(batch) == BATCH_SIZE or sum(p.size for _, p in batch) > _MAX_BATCH_BYTES:
@@ -187,23 +184,6 @@ class Prediction:
                 batch.clear()
         if batch:
             yield batch
-
-    @contextlib.contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        """A signal stops the run after the current batch, and a second Ctrl-C stops it at once."""
-
-        def receive(number: int, _: FrameType | None) -> None:
-            if number == signal.SIGINT == self.stop_signal:
-                raise KeyboardInterrupt
-            self.stop_signal = number
-
-        with contextlib.ExitStack() as handlers:
-            if threading.current_thread() is threading.main_thread():
-                for number in _STOP_SIGNALS:
-                    if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                        previous = signal.signal(number, receive)
-                        handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
-            yield
 
 
 def _encode_mask(mask: np.ndarray) -> bytes:

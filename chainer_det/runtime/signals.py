@@ -1,4 +1,4 @@
-"""Turns a request to stop into a flag that training reads between iterations."""
+"""Turns a request to stop into a flag that training and prediction read between their steps."""
 
 import contextlib
 import os
@@ -12,9 +12,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    # The command line sets this when no host program waits to have its handlers back. They then
+    # stay after a request, so that a late copy of the signal cannot cut the orderly exit short.
+    owns_process = False
+
+    def __init__(self, step: str = "iteration") -> None:
         self.signal = 0
-        self._received_at = 0.0
+        self._step, self._received_at = step, 0.0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -28,8 +32,7 @@ class StopRequest:
         try:
             yield
         finally:
-            # After a request, a straggling copy of it must not cut the orderly exit short.
-            if not self.signal:
+            if not (self.signal and self.owns_process):
                 for number, handler in previous.items():
                     signal.signal(number, handler or signal.SIG_DFL)
 
@@ -37,8 +40,9 @@ class StopRequest:
         if not self.signal:
             self.signal, self._received_at = number, time.monotonic()
             if number == signal.SIGINT:
+                notice = f"\nStopping after this {self._step}; Ctrl-C again stops at once.\n"
                 with contextlib.suppress(OSError):  # The same key press may have ended a `tee`.
-                    os.write(2, b"\nStopping after this iteration; Ctrl-C again stops at once.\n")
+                    os.write(2, notice.encode())
         # One key press can arrive twice: from the terminal and through the launcher.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.5:
             raise KeyboardInterrupt

@@ -16,6 +16,7 @@ import pytest
 from chainer_det.errors import RunError, UserError
 from chainer_det.models.ssd.network import SSD
 from chainer_det.outputs import MANIFEST, Outputs
+from chainer_det.runtime.signals import STOP_SIGNALS
 from chainer_det.training.evaluators.base import BATCH_SIZE
 from tests.support import blank_image, experiment, train, write
 
@@ -183,7 +184,7 @@ def test_previews_keep_a_users_plot(cli):
     assert Path("look/lr.png").read_text() == "mine"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, None])
+@pytest.mark.parametrize("number", [*STOP_SIGNALS, None])
 def test_a_stopped_predict_keeps_what_it_finished(cli, run, monkeypatch, number):
     for i in range(2 * BATCH_SIZE + 1):
         blank_image(f"in/{i:02}.png", 32, 32)
@@ -191,7 +192,7 @@ def test_a_stopped_predict_keeps_what_it_finished(cli, run, monkeypatch, number)
     command = ["predict", run, "in", "--out", "out", "--threshold", 0.1]
     before = signal.signal(number or signal.SIGINT, signal.default_int_handler)  # Not ignored.
     printed = cli(*command, status=128 + number if number else 1)
-    signal.signal(number or signal.SIGINT, before)
+    assert signal.signal(number or signal.SIGINT, before) is signal.default_int_handler
     finished = [f"{i:02}.png" for i in range(2 * BATCH_SIZE if number else BATCH_SIZE)]
     assert names("out") == [*finished, "detections.json"] and "finished" in printed.err
     assert sorted({Path(row["file_name"]).name for row in rows("out")}) == finished

@@ -256,9 +256,6 @@ def test_a_signal_during_validation_saves_after_it(monkeypatch):
     monkeypatch.setattr(
         evaluator, "evaluate", lambda: (signal.raise_signal(signal.SIGUSR1), evaluate())[1]
     )
-    try:
-        trainer.run()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    trainer.run()
+    assert {n: signal.getsignal(n) for n in STOP_SIGNALS} == handlers
     assert read_latest(Path("run")).iteration == 3 and logged("run", "validation/main/loss")
