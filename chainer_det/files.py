@@ -44,11 +44,8 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
     """Text with `\\n` line ends. A byte-order mark wins over `encoding`; the default is UTF-8."""
     encoding = encoding or "utf-8"
     try:
-        if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            text = content.decode("utf-32")  # The web's standard leaves this one out.
-        else:
-            fallback = webencodings.Encoding(encoding, codecs.lookup(encoding))
-            text, _ = webencodings.decode(content, fallback, errors="strict")
+        fallback = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        text, _ = webencodings.decode(content, fallback, errors="strict")
     except LookupError as error:
         raise UserError(f"{path}: unknown encoding {encoding!r}") from error
     except UnicodeDecodeError as error:
@@ -56,9 +53,7 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
         raise UserError(
             f"{path}:{line}: not in the {encoding} encoding; save the file as UTF-8"
         ) from error
-    # A NUL at the very end is padding; elsewhere it means UTF-16 without a mark, or no text.
-    text = text.rstrip("\0\x1a")
-    if "\0" in text:
+    if "\0" in text:  # A class list in such an encoding would otherwise give wrong names.
         raise UserError(f"{path}: not text, or UTF-16 without a byte-order mark; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -84,6 +79,12 @@ def usable_folders(preferred: Path) -> Iterator[Path]:
         return
     if owner == os.getuid():  # Another user could put code there.
         yield folder
+
+
+def is_unwritable(error: OSError) -> bool:
+    """Return whether the place is full or closed to us, so that another folder may do."""
+    full = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+    return error.errno in (*full, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 
 
 def read_cache_entry(path: Path, key: bytes) -> bytes | None:

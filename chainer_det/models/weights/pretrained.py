@@ -12,6 +12,7 @@ import chainer
 import chainercv
 
 from chainer_det.errors import UserError, listing, suggest
+from chainer_det.files import is_unwritable, usable_folders
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
@@ -47,9 +48,10 @@ def load_chainercv_model(
     their_names = _CLASS_NAMES.get(str(source))
     if from_timm and timm.is_timm(source):
         arrays = from_timm(source)
+    elif source in urls:
+        arrays = _download(urls[str(source)])
     else:
-        path = _download(urls[str(source)]) if source in urls else Path(source)
-        arrays, their_names = read_npz(path), their_names or read_metadata(path).get("label_names")
+        arrays, their_names = read_npz(Path(source)), read_metadata(Path(source)).get("label_names")
     try:
         fit = load_what_fits(model, arrays, layout, their_names, label_names)
     except UserError as error:
@@ -66,17 +68,37 @@ def urls_of(*tables: Mapping[str, Mapping[str, object]]) -> dict[str, str]:
     return {name: str(entry["url"]) for table in tables for name, entry in table.items()}
 
 
-def _download(url: str) -> Path:
+def _download(url: str) -> Arrays:
     # ChainerCV calls urlretrieve, which takes no time-out but the default of all sockets.
     default_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            return Path(chainercv.utils.download_model(url))
+            return _through_cache(url)
     except (OSError, http.client.HTTPException) as error:
         raise UserError(
             f"cannot download {url}: {error}\nFetch that file elsewhere and set model.pretrained "
-            "to its path. The VGG16 models also take timm/vgg16.tv_in1k; null trains from scratch."
+            "to its path. The VGG16 models also take `model.pretrained=timm/vgg16.tv_in1k`."
         ) from error
     finally:
         socket.setdefaulttimeout(default_timeout)
+
+
+def _through_cache(url: str) -> Arrays:
+    """Fetch a damaged file again, and pass over a cache that is full or read-only."""
+    usual = chainer.dataset.get_dataset_root()
+    for root in usable_folders(Path(usual)):
+        cached = root / "pfnet/chainercv/models" / url.rpartition("/")[2]
+        with contextlib.suppress(UserError):  # ZIP's checksums show any damage.
+            return read_npz(cached)
+        chainer.dataset.set_dataset_root(str(root))
+        try:
+            cached.unlink(missing_ok=True)
+            return read_npz(Path(chainercv.utils.download_model(url)))
+        except OSError as error:
+            if not is_unwritable(error):
+                raise
+            failure = error
+        finally:
+            chainer.dataset.set_dataset_root(usual)
+    raise failure

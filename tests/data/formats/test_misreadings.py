@@ -150,12 +150,12 @@ def test_voc_geometry(inner, expected, notice):
 
 @pytest.mark.parametrize(
     ("declared", "actual", "name"),
-    [("gb2312", "gb18030", "喆𠮷"), ("Shift_JIS", "cp932", "①"), ("UTF-16", "utf-8", "é"), ("utf-32", "utf-32", "é"), ("cp437", "cp437", "é")],
+    [("gb2312", "gb18030", "喆𠮷"), ("Shift_JIS", "cp932", "①"), ("UTF-16", "utf-8", "é"), ("cp437", "cp437", "é")],
 )  # fmt: skip
 def test_xml_encodings(declared, actual, name):
     voc(BNDBOX, name=name)
     text = f'\n<?xml version="1.0" encoding="{declared}"?>' + Path("a.xml").read_text("utf-8")
-    Path("a.xml").write_bytes(f"{text}\0".encode(actual))
+    Path("a.xml").write_bytes(text.encode(actual))
     assert classes(VOC(".")) == [name]
 
 

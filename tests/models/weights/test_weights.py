@@ -38,6 +38,11 @@ def noise(*shape):
     return values * np.float32(np.sqrt(24 / np.prod(shape[1:])) if shape[1:] else 0.2)
 
 
+def save_as_timm(weights, file):
+    safetensors.numpy.save_file(weights, file)
+    Path("config.json").write_text('{"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}')
+
+
 def timm_resnet(depths):
     """Random weights under timm's names."""
     weights = {"fc.weight": noise(1000, 512)}
@@ -66,7 +71,7 @@ def test_an_imported_resnet_computes_what_timm_defines(rescale):
     w["layer2.0.conv1.weight"] *= 8
     w["layer2.0.bn1.running_var"] *= 64
     w["layer2.0.bn1.running_var"][0], w["layer2.0.bn1.weight"][0] = 0, 1e-4  # A dead channel.
-    safetensors.numpy.save_file(w, "model.safetensors")
+    save_as_timm(w, "model.safetensors")
     model = SSD(
         1, ResNet18(frozen_bn=True, rescale_filters=rescale), "model.safetensors", insize=64
     )
@@ -113,7 +118,7 @@ def test_timms_vgg16_is_converted():
     shapes |= {"pre_logits.fc1": (4096, 512, 7, 7), "pre_logits.fc2": (4096, 4096, 1, 1)}
     w = {f"{name}.weight": noise(*shape) for name, shape in shapes.items()}
     w |= {f"{name}.bias": noise(shape[0]) for name, shape in shapes.items()}
-    safetensors.numpy.save_file(w, "vgg.safetensors")
+    save_as_timm(w, "vgg.safetensors")
     img = np.random.default_rng(0).uniform(0, 255, (1, 3, 9, 9)).astype("f")
     expected = F.convolution_2d(
         (img / 255 - MEAN) / STD, w["features.0.weight"], w["features.0.bias"]
@@ -154,7 +159,7 @@ def test_a_failed_download_says_how_to_supply_the_file():
     with (
         mock.patch("huggingface_hub.hf_hub_download", side_effect=offline),
         pytest.raises(
-            UserError, match=r"resnet18.a1_in1k/resolve/main/model.safetensors .* its path"
+            UserError, match=r"resnet18.a1_in1k/resolve/491b427\w+/model.safetensors .*=PATH"
         ),
     ):
         SSD(1, ResNet18(), "imagenet", insize=64)
@@ -245,7 +250,7 @@ def test_timms_mean_and_std_come_from_its_config(from_hub):
     mean, std = np.float32([[0.5, 0.1, 0], [0.5, 1, 0.2]])[..., None, None]
     statistics = {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
     Path("config.json").write_text(json.dumps({"pretrained_cfg": statistics}))
-    with mock.patch("huggingface_hub.hf_hub_download", lambda repository, name: name):
+    with mock.patch("huggingface_hub.hf_hub_download", lambda repository, name, **_: name):
         source = "timm/other" if from_hub else "model.safetensors"
         model = SSD(1, ResNet18(frozen_bn=True), source, insize=64)
     img = np.random.default_rng(0).uniform(0, 255, (1, 3, 64, 64)).astype("f")
