@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Literal, TypedDict, Unpack, get_args, get_origin
 
 import numpy as np
 
@@ -11,10 +11,16 @@ from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.checking.cleaning import Inverted, Repeated, clean
 from chainer_det.data.checking.findings import Finding, Findings
-from chainer_det.data.checking.image_checks import Levels, check_images
+from chainer_det.data.checking.image_checks import (
+    Levels,
+    Scan,
+    check_images,
+    needs_turned_sizes,
+    require_visible,
+)
 from chainer_det.data.dataset import DetectionDataset, Record
 from chainer_det.data.formats.parsing.finding_files import read_lines
-from chainer_det.data.images import Alpha, Exif, ImageRule, read_pixels
+from chainer_det.data.images import Alpha, Exif, ImageRule, checksum, read_pixels
 from chainer_det.data.masks.label_images import MaskClasses
 from chainer_det.data.masks.reading import Masks
 from chainer_det.data.names import ClassKey, merge_spellings, name_key
@@ -44,6 +50,10 @@ class AnnotatedImages(DetectionDataset):
     def __init__(self, annotations: Annotations, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__} takes no argument {unknown.pop()}")
+        for key, value in options.items():  # A config is checked in the same way.
+            kind = Options.__annotations__[key]
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                raise UserError(f"{key} must be one of {', '.join(get_args(kind))}, not {value!r}")
         self.image_rule = ImageRule(
             options.get("exif", "apply"),
             options.get("pixel_range", "auto"),
@@ -54,12 +64,11 @@ class AnnotatedImages(DetectionDataset):
         skip_bad, formats = options.get("skip_bad_images", False), options.get("skip_formats", ())
         if not len(annotations.files):
             raise UserError("the dataset has no images")
-        self._levels: list[Levels] | None = None
+        self._scan: Scan | None = None
         # Opening every image can wait for `verify`, unless sizes or the length depend on it.
-        if skip_bad or formats or not annotations.sizes.all():
-            annotations, self._levels = check_images(
-                annotations, self.image_rule, skip_bad, formats
-            )
+        lacks_sizes = not annotations.sizes.all()
+        if skip_bad or formats or lacks_sizes or needs_turned_sizes(annotations, self.image_rule):
+            annotations, self._scan = check_images(annotations, self.image_rule, skip_bad, formats)
         self._annotations = annotations = clean(
             annotations,
             options.get("inverted_boxes", "error"),
@@ -102,7 +111,17 @@ class AnnotatedImages(DetectionDataset):
     def pixels(self, i: int) -> np.ndarray:
         if self.image_rule.pixel_range == "auto":
             self.use_pixel_range(choose_range(self.deep_extremes()))
-        return read_pixels(self._annotations.file(i), self.image_rule)
+        elif (
+            self.image_rule.pixel_range != "high_byte"
+        ):  # `data.as_is` sets that, and checks nothing.
+            self.levels()
+        file = self._annotations.file(i)
+        if self._scan and checksum(file) != self._scan.checksums[i]:
+            raise UserError(
+                f"{file} has changed since the data was checked, so its labels may no longer fit. "
+                "Start again, or resume the run, to read the data as it is now."
+            )
+        return read_pixels(file, self.image_rule)
 
     def usable_boxes(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         table, boxes = self._annotations, self._boxes(i)
@@ -122,15 +141,17 @@ class AnnotatedImages(DetectionDataset):
 
     def levels(self) -> list[Levels]:
         """Of the images that are decoded when the files are checked."""
-        if self._levels is None:
-            self._levels = check_images(self._annotations, self.image_rule, skip_bad=False)[1]
-        return self._levels
+        if self._scan is None:
+            self._scan = check_images(self._annotations, self.image_rule, skip_bad=False)[1]
+        return self._scan.levels
 
     def deep_extremes(self) -> list[tuple[float, float]]:
-        """The lowest and highest value of each checked image that has more than 8 bits."""
+        """The lowest and highest value of each image that has more than 8 bits."""
         return [(image.low, image.high) for image in self.levels() if image.is_deep]
 
     def use_pixel_range(self, pixel_range: PixelRange) -> None:
+        """Settle `auto`."""
+        require_visible(self.levels(), pixel_range)
         self.image_rule = replace(self.image_rule, pixel_range=pixel_range)
 
     def _boxes(self, i: int) -> slice:

@@ -7,10 +7,11 @@ import contextlib
 import os
 import struct
 import warnings
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -18,8 +19,10 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from chainer_det.data.pixel_range import PixelRange, to_8_bits
 from chainer_det.errors import UserError
+from chainer_det.files import MEGABYTE
 
-Exif = Literal["apply", "ignore"]
+# `force` is `apply`, also where the annotations give the size that an image has before its turn.
+Exif = Literal["apply", "force", "ignore"]
 Alpha = Literal["show_if_flat", "drop"]
 
 COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".jpe")
@@ -67,22 +70,29 @@ def read_image(
     """A CHW float32 RGB image with values from 0 to 255.
 
     In an image of more than 8 bits, `pixel_range` gives the values that become 0 and 255.
-    Without it, 16-bit values keep their high byte.
+    Without it, 16-bit values keep their high byte, unless that leaves the image nearly black.
     """
-    return to_chw(read_pixels(path, ImageRule(exif, pixel_range or "high_byte")))
+    pixels = read_pixels(path, ImageRule(exif, pixel_range or "high_byte"))
+    is_dark = not pixel_range and pixels.max() < 16 and probe(path).is_deep
+    if is_dark and read_pixels(path, ImageRule(exif, (0, 255))).any():
+        raise UserError(
+            f"{path}: its values fit 12 of its 16 bits, and one file cannot tell the range. "
+            "Pass it, such as `pixel_range=(0, 4095)` for 12 bits or `(0, 65535)` for 16."
+        )
+    return to_chw(pixels)
 
 
 def read_pixels(path: str | Path, rule: ImageRule = DEFAULT_RULE) -> np.ndarray:
     """An HWC uint8 RGB image."""
     with opened(path) as image:
         orientation = orientation_of(image)
-        pixels = decoded(image, path, rule)
+        pixels = decoded(image, rule)
         if pixels.dtype != np.uint8:
             pixels = to_8_bits(pixels, rule.pixel_range)
         if pixels.shape[2] == 1:
             pixels = pixels.repeat(3, axis=2)
         if image.format != "TIFF":
-            return turn(pixels, orientation) if rule.exif == "apply" else pixels
+            return turn(pixels, orientation) if is_turned_by(image, rule) else pixels
         if is_turned_by(image, rule):  # The decoders turn TIFF images themselves.
             return pixels
         return turn(pixels, _INVERSE_ORIENTATION.get(orientation, orientation))
@@ -101,11 +111,23 @@ def probe(path: str | Path, rule: ImageRule = DEFAULT_RULE, decode: bool = False
             image.verify()
         elif decode or image.format != "JPEG" or not _ends_like_a_jpeg(path):
             image.draft(None, (256, 256))
-            values = decoded(image, path, rule)
+            values = decoded(image, rule)
             if rule.pixel_range == "high_byte" and values.dtype != np.uint8:
                 to_8_bits(values, "high_byte")  # Raises for values that have none.
         size = (width, height) if turned else (height, width)
         return Probe(size, turned, image.format or "", is_deep, losses, values)
+
+
+def checksum(path: str | Path) -> int:
+    """Return the CRC-32 of the whole file."""
+    value = 0
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(MEGABYTE):
+                value = zlib.crc32(block, value)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}") from error
+    return value
 
 
 def to_chw(pixels: np.ndarray) -> np.ndarray:
@@ -191,7 +213,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def is_turned_by(image: Image.Image, rule: ImageRule) -> bool:
-    return rule.exif == "apply" or (rule.always_turn_tiff and image.format == "TIFF")
+    return rule.exif != "ignore" or (rule.always_turn_tiff and image.format == "TIFF")
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -230,20 +252,27 @@ def _losses(image: Image.Image) -> list[str]:
     return losses
 
 
-def decoded(image: Image.Image, path: str | Path, rule: ImageRule) -> np.ndarray:
+def decoded(image: Image.Image, rule: ImageRule) -> np.ndarray:
     """HWC with one or three channels: uint8, or as stored if the image is deep."""
     if image.mode == "F" or image.mode.startswith("I"):
         return np.asarray(image)[..., None]
-    # Pillow keeps only the high byte of 16-bit colour.
-    if rule.pixel_range != "high_byte" and has_deep_values(image):
-        values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-        if values is None:
+    # Pillow keeps only the high byte of 16-bit colour, so OpenCV decodes the stream that it holds.
+    if rule.pixel_range != "high_byte" and has_deep_values(image) and (stream := stream_of(image)):
+        stream.seek(0)
+        content, page = np.frombuffer(stream.read(), np.uint8), image.tell()
+        _, pages = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, None, (page, page + 1))
+        if not pages:
             raise ValueError("its 16-bit colour cannot be decoded")
-        return values[..., None] if values.ndim == 2 else values[..., 2::-1]
+        return pages[0][..., None] if pages[0].ndim == 2 else pages[0][..., 2::-1]
     image.load()
     if rule.alpha == "show_if_flat" and image.has_transparency_data:
         image = _show_alpha_if_flat(image.convert("RGBA"))
     return _as_array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def stream_of(image: Image.Image) -> IO[bytes] | None:
+    """Return the open stream that holds an image's pixels, until Pillow has loaded them."""
+    return getattr(image, "fp", None) if getattr(image, "tile", None) else None
 
 
 def _as_array(image: Image.Image) -> np.ndarray:

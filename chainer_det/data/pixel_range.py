@@ -33,7 +33,7 @@ def to_8_bits(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
         if values.dtype.kind == "f" or values.min() < 0 or values.max() > 0xFFFF:
             kind = "floating-point" if values.dtype.kind == "f" else "signed or 32-bit"
             raise ValueError(
-                f"its {kind} values have no set range; train with `data.pixel_range`, "
+                f"its {kind} values have no set range; train with `data.pixel_range=auto`, "
                 "or save it with 8 or 16 unsigned bits"
             )
         return (values >> 8).astype(np.uint8)

@@ -39,13 +39,13 @@ def remembered(
     if len(files) < MIN_FILES:
         return scan()
     started, states = time.time(), _states(files)
-    key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), states.tobytes())
+    key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), repr(states))
     path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
     if entry := read_cache_entry(path, key):
         arrays: Any = dict(np.load(io.BytesIO(entry), allow_pickle=False))
         return from_arrays(arrays, Annotations) if _STRUCTURE in arrays else arrays
     result = scan()
-    if states[:, 0].max() / 1e9 < started - SETTLING_SECONDS:
+    if max(states)[0] / 1e9 < started - SETTLING_SECONDS:
         content = io.BytesIO()
         arrays = result if isinstance(result, dict) else to_arrays(result)
         np.savez(content, **arrays)
@@ -71,16 +71,16 @@ def from_arrays(arrays: Arrays, kind: type[T], name: str = _STRUCTURE) -> T:
     return msgspec.convert(structure, kind, dec_hook=lambda _, key: arrays[key])
 
 
-def _states(files: Iterable[File]) -> np.ndarray:
+def _states(files: Iterable[File]) -> list[tuple[int, int, int, int]]:
     """The time of the last change comes first. Unlike that of modification, no tool can set it."""
     states = []
     for file in files:
         try:
             found = os.stat(file)
-            states.append((found.st_ctime_ns, found.st_mtime_ns, found.st_size))
+            states.append((found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino))
         except (OSError, ValueError):
-            states.append((0, 0, -1))
-    return np.array(states, np.float64).reshape(-1, 3)
+            states.append((0, 0, -1, 0))
+    return states
 
 
 def _digest(*parts: str | bytes) -> bytes:

@@ -1,10 +1,11 @@
 """Checks and converts the images that a caller has in memory."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from chainer_det.boxes import Array
 from chainer_det.data import images
@@ -17,14 +18,7 @@ _USE_DETECT = "`detect` takes paths, PIL images and (height, width, 3) arrays"
 def pixels_of(image: object, rule: images.ImageRule) -> Array:
     """A PIL image or an HWC array as HWC uint8 RGB, read by `rule` as its file would be."""
     if isinstance(image, Image.Image):
-        if images.has_deep_values(image) and (file := getattr(image, "filename", None)):
-            return images.read_pixels(file, rule)  # Pillow drops half of 16-bit colour.
-        is_turned = rule.exif == "apply" and image.format != "TIFF"  # Pillow turns a TIFF itself.
-        orientation = images.orientation_of(image) if is_turned else 1
-        values = images.decoded(image, "", images.ImageRule(alpha=rule.alpha))
-        if values.dtype != np.uint8:
-            values = to_8_bits(values, rule.pixel_range)
-        return images.turn(_as_rgb(values), orientation)
+        return _pixels_of_pil(image, rule)
     if not isinstance(image, np.ndarray):
         raise UserError(f"{_USE_DETECT}, or a list of them; got {type(image).__name__}")
     values = image[..., None] if image.ndim == 2 else image
@@ -53,6 +47,44 @@ def checked_for_predict(imgs: Iterable[Array], is_built_in: bool) -> list[Array]
                 )
             _refuse_fractions(img)
     return imgs
+
+
+def _pixels_of_pil(image: Image.Image, rule: images.ImageRule) -> Array:
+    is_turned = rule.exif != "ignore" and image.format != "TIFF"  # Pillow turns a TIFF itself.
+    orientation = images.orientation_of(image) if is_turned else 1
+    try:
+        with _without_file_name(image):
+            values = images.decoded(image, rule)
+        if values.dtype != np.uint8:
+            values = to_8_bits(values, rule.pixel_range)
+        elif _has_lost_bits(image, values, rule):
+            raise UserError(
+                "Pillow has kept only 8 of this image's 16 bits a colour. Pass its path, a uint16 "
+                "array, or the image straight from `Image.open`."
+            )
+    except (OSError, ValueError) as error:
+        raise UserError(f"the PIL image cannot be read: {error}") from error
+    return images.turn(_as_rgb(values), orientation)
+
+
+@contextlib.contextmanager
+def _without_file_name(image: Image.Image) -> Iterator[None]:
+    """Given a name, Pillow opens the file again to map it, and garbles a sideways grey TIFF."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(image, ImageFile.ImageFile):
+            stack.callback(setattr, image, "filename", image.filename)
+            image.filename = ""
+        yield
+
+
+def _has_lost_bits(image: Image.Image, values: Array, rule: images.ImageRule) -> bool:
+    """Return whether these are the high bytes of colour that the run reads by a narrower range."""
+    if isinstance(rule.pixel_range, str) or tuple(rule.pixel_range) == (0, 0xFFFF):
+        return False
+    # A loaded PNG has forgotten its depth, but 12-bit colour leaves no byte above 15.
+    is_colour_png = image.format == "PNG" and image.mode == "RGB"
+    is_dark = 0 < values.max() <= rule.pixel_range[1] / 256 < 64
+    return images.has_deep_values(image) or (is_colour_png and is_dark)
 
 
 def _refuse_file(value: object) -> None:

@@ -91,12 +91,14 @@ def test_one_range_serves_all_images_and_what_it_hides_is_reported():
     assert "clipped" in built("a.tif", overrides=["data.pixel_range=[0,255]"])[1]
 
 
-def test_the_public_reader_keeps_its_defaults():
+def test_python_never_reads_12_bits_as_black():
     cv2.imwrite("a.png", picture(200, 4000, "u2"))
     config_for("a.png")
-    assert read_image("a.png").max() == CSV("a.csv")[0][0].max() == 15
+    with pytest.raises(UserError, match=r"pixel_range=\(0, 4095\)"):
+        read_image("a.png")
+    assert read_image("a.png", pixel_range=(0, 65535)).max() == 15
     assert read_image("a.png", pixel_range=(0, 4095)).max() == 250
-    assert CSV("a.csv", pixel_range="auto")[0][0].max() == 250
+    assert CSV("a.csv")[0][0].max() == 250
     cv2.imwrite("b.tif", picture(-5, 5, "i2"))
     with pytest.raises(UserError, match="signed"):
         read_image("b.tif")

@@ -59,7 +59,7 @@ def test_exif_is_checked_against_the_annotated_size():
     exif[0x0112] = 6
     Image.fromarray(PICTURE).save("a.jpg", exif=exif)
     write("a.csv", "filename,width,height,xmin,ymin,xmax,ymax\na.jpg,48,32,1,1,40,9")
-    with pytest.raises(UserError, match="without its EXIF rotation"):
+    with pytest.raises(UserError, match="after its EXIF turn"):
         CSV("a.csv").verify()
     dataset = CSV("a.csv", exif="ignore")
     assert not dataset.verify() and dataset[0][0].shape == (3, 32, 48)
