@@ -42,7 +42,7 @@ def remembered(
     key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), repr(states))
     path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
     if entry := read_cache_entry(path, key):
-        arrays: Arrays = dict(np.load(io.BytesIO(entry), allow_pickle=False))
+        arrays: Any = dict(np.load(io.BytesIO(entry), allow_pickle=False))
         found: Any = from_arrays(arrays, Annotations) if _STRUCTURE in arrays else arrays
         return found
     result = scan()
