@@ -12,7 +12,7 @@ from chainer.functions.activation.relu import ReLU
 from chainer_det.kernels.cpu import convolution
 from chainer_det.kernels.plug import observing_functions, use_kernels
 from tests.kernels.support import fast_kernels_for
-from tests.support import experiment, logged, train
+from tests.support import MODELS, experiment, logged, train
 
 
 def test_importing_changes_nothing_and_leaving_restores_chainer():
@@ -52,7 +52,7 @@ def test_an_observer_gets_the_variables_of_its_own_thread_only():
     assert chainer.FunctionNode.apply is stock_apply
 
 
-@pytest.mark.parametrize("family", ["ssd", "faster_rcnn"])
+@pytest.mark.parametrize("family", MODELS)
 def test_fast_and_stock_give_the_same_loss_curve(family):
     experiment(family)
     for kernels in ("fast", "stock"):

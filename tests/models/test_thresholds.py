@@ -43,7 +43,8 @@ def test_no_family_moves_a_box_with_or_without_tiles_or_in_the_export(family):
         predictor, model.score_thresh = in_tiles(model, tiles), 0
         (everything,) = predictor.detect([IMAGE])
         thresholds = np.quantile(everything.score, [0.5, 0.9]).tolist()
-        for model.score_thresh in (model.lowest_score, *thresholds):
+        for threshold in (model.lowest_score, *thresholds):
+            model.score_thresh = threshold
             (found,) = predictor.detect([IMAGE])
             wanted = everything.only(everything.score >= model.score_thresh)
             assert len(wanted) > 3

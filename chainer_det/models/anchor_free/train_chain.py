@@ -1,6 +1,7 @@
 """The anchor-free detector's examples and loss."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import chainer
 import chainer.functions as F
@@ -16,10 +17,22 @@ from chainer_det.models.anchor_free.assignment import assign
 from chainer_det.models.anchor_free.network import AnchorFree, cells
 from chainer_det.models.decoding import sigmoid
 from chainer_det.models.inputs import stack_images
-from chainer_det.models.train_chain import TrainChain
+from chainer_det.models.train_chain import Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
 
-Targets = tuple[Array, Array, Array]  # The image, its boxes and their labels.
+Example = tuple[Array, Array, Array]  # The image, its boxes and their labels.
+Outputs = tuple[Variable, Variable]  # Each cell's box and logits.
+
+
+class Targets(NamedTuple):
+    """Each array has a row for every cell of the batch, so its shape never changes."""
+
+    quality: Array  # (M, C): the score to learn.
+    bbox: Array  # (M, 4)
+    label: Array  # (M,)
+    weight: Array  # (M,): of the box and the label. It is 0 at a cell that learns no box.
+    total_quality: float
+    total_weight: float
 
 
 class WindowEncoder:
@@ -31,7 +44,7 @@ class WindowEncoder:
     def input_size(self, size: Size) -> Size:
         return self._model.input_size(size)
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> Targets:
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         zoom = np.divide(self.input_size(scene.size), scene.size)
         height, width = np.minimum(np.rint(self._side / zoom).clip(1), scene.size).astype(int)
         crop_near_object(scene, (int(height), int(width)), rng)
@@ -40,7 +53,7 @@ class WindowEncoder:
         return sample.image, sample.bbox, sample.label
 
 
-class AnchorFreeTrainChain(TrainChain[Targets]):
+class AnchorFreeTrainChain(TrainChain[Example]):
     """Scores learn the IoU of their box (quality focal loss), and boxes their generalised IoU.
 
     `choice_weight` is that of a softmax loss among the classes at each object, which teaches them
@@ -57,36 +70,46 @@ class AnchorFreeTrainChain(TrainChain[Targets]):
         super().__init__(model, WindowEncoder(model), comm)
         self.box_weight, self.choice_weight = box_weight, choice_weight
 
-    def converter(self, batch: Sequence[Targets], device: object = None) -> tuple[object, ...]:
+    def converter(self, batch: Sequence[Example], device: object = None) -> tuple[object, ...]:
         images, bboxes, labels = zip(*batch)
         return stack_images(images, self.model.mean, self.device, self.model.window), bboxes, labels
 
-    def forward(self, imgs: Array, bboxes: Sequence[Array], labels: Sequence[Array]) -> Variable:
-        predicted, logits = self.model(imgs)
-        on_host = to_cpu(self.xp.concatenate([predicted.array, logits.array], axis=2))
+    def targets(
+        self, outputs: Outputs, imgs: Array, bboxes: Sequence[Array], labels: Sequence[Array]
+    ) -> Targets:
+        on_host = to_cpu(self.xp.concatenate([y.array for y in outputs], axis=2))
         centres, strides = cells(imgs.shape[2:], self.model.strides)
-        quality, parts = np.zeros(logits.shape, np.float32), []
+        n_cells, n_classes = len(imgs) * len(centres), outputs[1].shape[2]
+        quality, weight = np.zeros((n_cells, n_classes), np.float32), np.zeros(n_cells, np.float32)
+        # Cells without a box get one with an area, which keeps their unused loss finite.
+        wanted = np.full((n_cells, 4), (0, 0, 1, 1), np.float32)
+        classes = np.zeros(n_cells, np.int32)
         for image, (rows, bbox, label) in enumerate(zip(on_host, bboxes, labels)):
             found = assign(centres, strides, rows[:, :4], sigmoid(rows[:, 4:]), bbox, label)
-            quality[image, found.cell, label[found.box]] = found.quality
             cell = found.cell + image * len(centres)
-            parts.append((cell, bbox[found.box], label[found.box].astype(np.int32), found.weight))
-        columns = [np.concatenate(column) for column in zip(*parts)]
-        # Means over ranks, because gradients are averaged over them too.
-        totals = self.comm.allreduce_obj(np.array([quality.sum(), columns[3].sum()], float))
-        total_quality, total_weight = (totals.clip(1) / self.comm.size).tolist()
-        cell, wanted, label, weight = map(self.device.send, columns)
+            wanted[cell], classes[cell] = bbox[found.box], label[found.box]
+            quality[cell, classes[cell]], weight[cell] = found.quality, found.weight
+        arrays = self.device.send((quality, wanted, classes, weight))
+        return Targets._make([*arrays, float(quality.sum()), float(weight.sum())])
 
-        class_loss = F.sum(quality_focal_loss(logits, self.device.send(quality))) / total_quality
-        errors = 1 - generalised_iou(predicted.reshape(-1, 4)[cell], wanted)
-        box_loss = F.sum(errors * weight) / total_weight
-        if self.choice_weight and len(cell):
-            chosen = logits.reshape(-1, logits.shape[2])[cell]
-            errors = F.softmax_cross_entropy(chosen, label, reduce="no")
-            class_loss += F.sum(errors * weight) * (self.choice_weight / total_weight)
-        loss = class_loss + self.box_weight * box_loss
-        chainer.report({"loss": loss, "loss/class": class_loss, "loss/box": box_loss}, self)
-        return loss
+    def loss(self, outputs: Outputs, targets: Targets) -> Terms:
+        predicted, logits = (y.reshape(-1, y.shape[2]) for y in outputs)
+        errors = {"box": 1 - generalised_iou(predicted, targets.bbox)}
+        if self.choice_weight:
+            errors["choice"] = F.softmax_cross_entropy(logits, targets.label, reduce="no")
+        terms = {
+            name: Term(F.sum(error * targets.weight), targets.total_weight)
+            for name, error in errors.items()
+        }
+        score_errors = quality_focal_loss(logits, targets.quality)
+        return terms | {"score": Term(F.sum(score_errors), targets.total_quality)}
+
+    def combine(self, means: dict[str, Variable]) -> Variable:
+        class_loss = means["score"]
+        if self.choice_weight:
+            class_loss += self.choice_weight * means["choice"]
+        chainer.report({"loss/class": class_loss, "loss/box": means["box"]}, self)
+        return class_loss + self.box_weight * means["box"]
 
 
 def quality_focal_loss(logits: Variable, target: Array) -> Variable:

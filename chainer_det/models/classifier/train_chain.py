@@ -12,7 +12,7 @@ from chainer_det.config.kinds import Share
 from chainer_det.models.classifier.examples import LabelEncoder, Labelled
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.inputs import stack_images
-from chainer_det.models.train_chain import TrainChain
+from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
 
 
@@ -35,19 +35,28 @@ class ClassifierTrainChain(TrainChain[Labelled]):
         x = stack_images(images, self.model.mean, self.device)
         return x, self.device.send(np.stack(targets))
 
-    def forward(self, imgs: Array, targets: Array) -> Variable:
-        logits = self.model(imgs)
+    def known_normalisers(self, imgs: Array, truth: Array) -> Normalisers:
+        return {"loss": len(imgs)}
+
+    def targets(self, logits: Variable, imgs: Array, truth: Array) -> Array:
         self.y = logits.array  # For evaluators, under the name that Chainer's Classifier uses.
-        n_answers = 2 if self.model.multi_label else targets.shape[1]
-        smooth = targets * (1 - self.label_smoothing) + self.label_smoothing / n_answers
         if self.model.multi_label:
-            loss = F.mean(F.softplus(logits) - logits * smooth)
-            scores = _overlap(self.y > 0, targets >= 0.5)
+            scores = _overlap(self.y > 0, truth >= 0.5)
         else:
-            loss = -F.sum(F.log_softmax(logits) * smooth) / len(targets)
-            scores = {"accuracy": (self.y.argmax(axis=1) == targets.argmax(axis=1)).mean()}
-        chainer.report({"loss": loss, **scores}, self)
-        return loss
+            scores = {"accuracy": (self.y.argmax(axis=1) == truth.argmax(axis=1)).mean()}
+        chainer.report(scores, self)
+        n_answers = 2 if self.model.multi_label else truth.shape[1]
+        return truth * (1 - self.label_smoothing) + self.label_smoothing / n_answers
+
+    def loss(self, logits: Variable, targets: Array) -> Terms:
+        if self.model.multi_label:
+            total = F.sum(F.softplus(logits) - logits * targets) / targets.shape[1]
+        else:
+            total = -F.sum(F.log_softmax(logits) * targets)
+        return {"loss": Term(total, len(targets))}
+
+    def combine(self, means: dict[str, Variable]) -> Variable:
+        return means["loss"]
 
 
 def _overlap(predicted: Array, true: Array) -> dict[str, Array]:

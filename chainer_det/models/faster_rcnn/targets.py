@@ -10,7 +10,7 @@ from chainer_det.kernels.cpu.boxes import best_overlaps
 from chainer_det.models import decoding
 from chainer_det.models.inputs import fit_short_side
 
-Targets = tuple[Array, Array, Array, float, int]
+Example = tuple[Array, Array, Array, float, int]
 
 
 class Selection(NamedTuple):
@@ -30,7 +30,7 @@ class FasterRCNNEncoder:
     def input_size(self, size: Size) -> Size:
         return fit_short_side(size, self.min_size, self.max_size)[0]
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> Targets:
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         size, scale = fit_short_side(scene.size, self.min_size, self.max_size)
         sample = scene.render(size)
         return sample.image, sample.bbox, sample.label, scale, int(rng.integers(1 << 62))

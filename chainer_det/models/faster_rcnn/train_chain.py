@@ -1,13 +1,13 @@
 """Faster R-CNN's four losses, for batches of any size.
 
 Each loss is a mean over an image's sample, and then over the images, as in ChainerCV. Targets
-are chosen on the host.
+are chosen on the host. The head runs within `loss`, since the targets decide its RoIs.
 """
 
 import abc
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import chainer
 import chainer.functions as F
@@ -21,15 +21,17 @@ from chainer_det.boxes import Array, Size, clip_boxes
 from chainer_det.config.kinds import Count, Positive
 from chainer_det.models.faster_rcnn.proposals import by_level, host_anchors, propose
 from chainer_det.models.faster_rcnn.targets import (
+    Example,
     FasterRCNNEncoder,
     Selection,
-    Targets,
     sample_anchors,
     sample_proposals,
 )
 from chainer_det.models.inputs import round_up, stack_images
-from chainer_det.models.train_chain import TrainChain
+from chainer_det.models.train_chain import Converter, Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator, all_gather
+
+_TERMS = ("rpn_loc_loss", "rpn_cls_loss", "roi_loc_loss", "roi_cls_loss")
 
 
 class _Truth(NamedTuple):
@@ -49,34 +51,43 @@ class _Rows(NamedTuple):
     weight: Array
 
 
-class _TwoStageChain(TrainChain[Targets]):
-    _padded: Size | None = None
+class _Targets(NamedTuple):
+    n_images: int
+    anchors: _Rows
+    head_inputs: tuple[object, ...]  # The sampled RoIs, as the head takes them.
+    rois: _Rows
+    rpn_outputs: tuple[Variable, ...] = ()  # Offsets and logits, if `outputs` could not give them.
 
-    @contextlib.contextmanager
-    def whole_batch(self, batch: Sequence[Targets], n_parts: int) -> Iterator[None]:
-        """Within the block, parts of `batch` are padded as the whole would be."""
-        self._padded = self._common_size(batch)
-        try:
-            yield
-        finally:
-            self._padded = None
 
-    def converter(self, batch: Sequence[Targets], device: object = None) -> tuple[object, ...]:
+_PyramidOutputs = tuple[Sequence[Variable], ...]  # For each level: its map, offsets and logits.
+
+
+class _TwoStageChain(TrainChain[Example]):
+    def converter(
+        self, batch: Sequence[Example], device: object = None, padded: Size | None = None
+    ) -> tuple[object, ...]:
         pixels, bboxes, labels, scales, seeds = zip(*batch)
         sizes = [image.shape[:2] for image in pixels]
-        padded = self._padded or self._common_size(batch)
+        padded = padded or self._common_size(batch)
         mean = (self.model if hasattr(self.model, "mean") else self.model.extractor).mean
         return stack_images(pixels, mean, self.device, padded), bboxes, labels, scales, sizes, seeds
 
-    def forward(
+    def converter_for_parts(self, batch: Sequence[Example]) -> Converter:
+        return functools.partial(self.converter, padded=self._common_size(batch))
+
+    def known_normalisers(self, imgs: Array, *truth: object) -> Normalisers:
+        return dict.fromkeys(_TERMS, len(imgs))
+
+    def targets(
         self,
+        outputs: Any,
         imgs: Array,
         bboxes: Sequence[Array],
         labels: Sequence[Array],
         scales: Sequence[float] | None = None,
         sizes: Sequence[Size] | None = None,
         seeds: Sequence[int] | None = None,
-    ) -> Variable:
+    ) -> _Targets:
         """`imgs` is a mean-subtracted batch; `sizes` are the images' own before padding."""
         truths = []
         for i in range(len(imgs)):
@@ -84,17 +95,24 @@ class _TwoStageChain(TrainChain[Targets]):
             bbox, has_area = clip_boxes(to_cpu(bboxes[i]).astype(np.float32), size)
             rng = np.random.default_rng(np.random.randint(1 << 31) if seeds is None else seeds[i])
             truths.append(_Truth(bbox[has_area], to_cpu(labels[i])[has_area], size, rng))
-        terms = self._losses(imgs, truths, [1.0] * len(imgs) if scales is None else list(scales))
-        loss = sum(terms[1:], terms[0])
-        names = ("rpn_loc_loss", "rpn_cls_loss", "roi_loc_loss", "roi_cls_loss")
-        chainer.report({"loss": loss, **dict(zip(names, terms))}, self)
-        return loss
+        scales = [1.0] * len(imgs) if scales is None else scales
+        return self._sample(outputs, imgs.shape[2:], truths, list(scales))
+
+    def loss(self, outputs: Any, targets: _Targets) -> Terms:
+        sums = self._losses(outputs, targets)
+        return {name: Term(total, targets.n_images) for name, total in zip(_TERMS, sums)}
 
     @abc.abstractmethod
-    def _losses(self, imgs: Array, truths: list[_Truth], scales: list[float]) -> list[Variable]:
-        """The box and class losses of the RPN, and those of the head."""
+    def _sample(
+        self, outputs: Any, size: Size, truths: list[_Truth], scales: list[float]
+    ) -> _Targets:
+        """Samples the anchors and the proposals for an input of this size."""
 
-    def _common_size(self, batch: Sequence[Targets]) -> Size:
+    @abc.abstractmethod
+    def _losses(self, outputs: Any, targets: _Targets) -> list[Variable]:
+        """Returns `_TERMS`, each summed over the images."""
+
+    def _common_size(self, batch: Sequence[Example]) -> Size:
         """The size that holds every image of the global batch, whatever the number of ranks."""
         everyone = all_gather(self.comm, [example[0].shape[:2] for example in batch])
         height, width = np.max([size for part in everyone for size in part], axis=0).tolist()
@@ -102,7 +120,7 @@ class _TwoStageChain(TrainChain[Targets]):
 
     def _join(self, samples: list[Selection]) -> _Rows:
         counts = [len(sample.chosen) for sample in samples]
-        weights = (1 / np.maximum(counts, 1) / len(samples)).astype(np.float32)
+        weights = (1 / np.maximum(counts, 1)).astype(np.float32)
         image = np.repeat(np.arange(len(samples), dtype=np.int32), counts)
         columns = (image, *map(np.concatenate, zip(*samples)), weights[image])
         return _Rows(*columns)
@@ -161,23 +179,22 @@ class FasterRCNNTrainChain(_TwoStageChain):
         grid = (-(-length // stride) for length in input_size)
         return _enumerate_shifted_anchor(self.model.rpn.anchor_base, stride, *grid)
 
-    def _losses(self, imgs: Array, truths: list[_Truth], scales: list[float]) -> list[Variable]:
+    def outputs(self, imgs: Array) -> Variable:
+        """ChainerCV's RPN makes its proposals as it runs, so it runs with the targets."""
+        return self.model.extractor(imgs)
+
+    def _sample(
+        self, features: Variable, size: Size, truths: list[_Truth], scales: list[float]
+    ) -> _Targets:
         model = self.model
-        features = model.extractor(imgs)
-        locs, logits, rois, roi_indices, anchors = model.rpn(features, imgs.shape[2:], scales)
+        locs, logits, rois, roi_indices, anchors = model.rpn(features, size, scales)
         anchors, samples = to_cpu(anchors), []
         for truth in truths:
             inside = (anchors[:, :2] >= 0).all(axis=1) & (anchors[:, 2:] <= truth.size).all(axis=1)
             samples.append(
                 sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.5, truth.rng)
             )
-        rows = self._sent(self._join(samples))
-        chosen = (rows.image, rows.index_in_image)
-        errors = F.softmax_cross_entropy(logits[chosen], rows.label, reduce="no")
-        rpn_losses = [
-            self._box_loss(locs[chosen], rows, self.rpn_sigma),
-            F.sum(errors * rows.weight),
-        ]
+        anchor_rows = self._sent(self._join(samples))
 
         rois, roi_indices = to_cpu(rois), to_cpu(roi_indices)
         proposals = [rois[roi_indices == i] for i in range(len(truths))]
@@ -186,8 +203,16 @@ class FasterRCNNTrainChain(_TwoStageChain):
             np.array(v, np.float32) for v in (model.loc_normalize_mean, model.loc_normalize_std)
         )
         rows = self._sent(rows._replace(offsets=(rows.offsets - mean) / std))
-        outputs = model.head(features, self.device.send(rois), rows.image)
-        return rpn_losses + self._head_losses(outputs, rows, self.roi_sigma)
+        head_inputs = (self.device.send(rois), rows.image)
+        return _Targets(len(truths), anchor_rows, head_inputs, rows, (locs, logits))
+
+    def _losses(self, features: Variable, targets: _Targets) -> list[Variable]:
+        rows = targets.anchors
+        locs, logits = (y[rows.image, rows.index_in_image] for y in targets.rpn_outputs)
+        errors = F.softmax_cross_entropy(logits, rows.label, reduce="no")
+        rpn_losses = [self._box_loss(locs, rows, self.rpn_sigma), F.sum(errors * rows.weight)]
+        outputs = self.model.head(features, *targets.head_inputs)
+        return rpn_losses + self._head_losses(outputs, targets.rois, self.roi_sigma)
 
 
 class FPNTrainChain(_TwoStageChain):
@@ -208,13 +233,18 @@ class FPNTrainChain(_TwoStageChain):
         grids = [np.ceil(padded * scale).astype(int) for scale in self.model.extractor.scales]
         return np.vstack(host_anchors(self.model.rpn, tuple(map(tuple, grids))))
 
-    def _losses(self, imgs: Array, truths: list[_Truth], scales: list[float]) -> list[Variable]:
+    def outputs(self, imgs: Array) -> _PyramidOutputs:
         model = self.model
         # ChainerCV's models keep their ImageNet statistics.
         learning = chainer.config.train and getattr(model, "trains_extractor_statistics", False)
         with chainer.using_config("train", learning):
             maps = model.extractor(imgs)
-        locs, logits = model.rpn(maps)
+        return maps, *model.rpn(maps)
+
+    def _sample(
+        self, outputs: _PyramidOutputs, size: Size, truths: list[_Truth], scales: list[float]
+    ) -> _Targets:
+        model, (maps, locs, logits) = self.model, outputs
         levels = host_anchors(model.rpn, tuple(h.shape[2:] for h in maps))
         anchors, samples = np.vstack(levels), []
         for truth in truths:
@@ -222,19 +252,22 @@ class FPNTrainChain(_TwoStageChain):
             samples.append(
                 sample_anchors(anchors, inside, truth.bbox, self.n_anchors, 0.25, truth.rng)
             )
-        rows = self._sent(self._join(samples))
-        chosen = (rows.image, rows.index_in_image)
-        errors = F.sigmoid_cross_entropy(F.concat(logits)[chosen], rows.label, reduce="no")
-        rpn_losses = [self._box_loss(F.concat(locs)[chosen], rows, 3), F.sum(errors * rows.weight)]
+        anchor_rows = self._sent(self._join(samples))
 
-        proposals = propose(model.rpn, locs, logits, levels, imgs.shape[2:])
+        proposals = propose(model.rpn, locs, logits, levels, size)
         rois, rows = self._sample_rois(proposals, truths, self.n_rois)
         # The head takes its RoIs, and returns its results, level by level.
         numbers, send = by_level(model.bbox_head, rois), self.device.send
-        outputs = model.bbox_head(
-            maps, [send(rois[n]) for n in numbers], [send(rows.image[n]) for n in numbers]
-        )
+        head_inputs = ([send(rois[n]) for n in numbers], [send(rows.image[n]) for n in numbers])
         rows = _Rows(*(column[np.concatenate(numbers)] for column in rows))
         unit = np.repeat(model.bbox_head.std, 2).astype(np.float32)
         rows = self._sent(rows._replace(offsets=rows.offsets / unit))
-        return rpn_losses + self._head_losses(outputs, rows, 1)
+        return _Targets(len(truths), anchor_rows, head_inputs, rows)
+
+    def _losses(self, outputs: _PyramidOutputs, targets: _Targets) -> list[Variable]:
+        rows = targets.anchors
+        locs, logits = (F.concat(y)[rows.image, rows.index_in_image] for y in outputs[1:])
+        errors = F.sigmoid_cross_entropy(logits, rows.label, reduce="no")
+        rpn_losses = [self._box_loss(locs, rows, 3), F.sum(errors * rows.weight)]
+        head_outputs = self.model.bbox_head(outputs[0], *targets.head_inputs)
+        return rpn_losses + self._head_losses(head_outputs, targets.rois, 1)

@@ -4,7 +4,10 @@ Freezing rules and ranks also apply to a user's finished model, into which no ot
 injected. So its links change class in place, which keeps their names and all references to them.
 """
 
+import contextlib
+import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import chainer
@@ -40,6 +43,22 @@ def fix_statistics_of_frozen(model: chainer.Link) -> None:
             link.__class__ = FixedStatisticsBatchNorm if frozen else kind
             if frozen:
                 link.learning_class = kind
+
+
+@contextlib.contextmanager
+def keeping_statistics(chain: chainer.Link) -> Iterator[None]:
+    """A forward pass within the block leaves the running statistics as they were."""
+    kept = [
+        (link, name, copy.copy(getattr(link, name)))
+        for link in chain.links()
+        for name in link._persistent
+        if getattr(link, name) is not None
+    ]
+    # This flag covers the batch norms whose statistics do not exist yet.
+    with chainer.using_config("in_recomputing", True):
+        yield
+    for link, name, value in kept:
+        setattr(link, name, value)
 
 
 def share_statistics(model: chainer.Link, comm: Communicator) -> None:

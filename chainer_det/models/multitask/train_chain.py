@@ -1,8 +1,6 @@
 """Multi-task SSD's examples and loss."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import chainer
 import chainer.functions as F
@@ -14,11 +12,21 @@ from chainer_det.config.kinds import Count, NonNegative, Share
 from chainer_det.data.augment.scene import Scene
 from chainer_det.data.masks.label_maps import checked_mask
 from chainer_det.models.multitask.loss_weights import DynamicSplit, FixedSplit, LearnedWeights
-from chainer_det.models.multitask.network import MultiTask
-from chainer_det.models.ssd.targets import Matching, SSDEncoder, Targets
+from chainer_det.models.multitask.network import MultiTask, Outputs
+from chainer_det.models.ssd.targets import Example, Matching, SSDEncoder
 from chainer_det.models.ssd.train_chain import SSDTrainChain
+from chainer_det.models.ssd.train_chain import Targets as BoxTargets
+from chainer_det.models.train_chain import Normalisers, Term, Terms
 from chainer_det.runtime.world import Communicator
 from chainer_det.samples import VOID
+
+
+class Targets(NamedTuple):
+    """Those of a task that is off are None."""
+
+    boxes: BoxTargets | None
+    masks: Array | None
+    n_labelled: int  # The pixels that are not void.
 
 
 class MaskEncoder(SSDEncoder):
@@ -30,7 +38,7 @@ class MaskEncoder(SSDEncoder):
         super().__init__(model, iou_thresh, random_interpolation, matching)
         self.n_values = model.n_fg_class + 1
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> Targets:
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         sample, mask = self.render(scene, rng), np.full(self.frame, VOID, np.int16)
         if sample.mask is not None:  # A user's transform may have made it.
             own = checked_mask(sample.mask, sample.size, self.n_values)
@@ -71,57 +79,56 @@ class MultiTaskTrainChain(SSDTrainChain):
                 self.weights = DynamicSplit(split, period)
             else:
                 self.weights = FixedSplit(split)
-        # While a batch comes in parts: its labelled pixels a part and rank, and the parts' losses.
-        self._n_labelled: float | None = None
-        self._losses: list[tuple[float, float]] = []
+        self._losses: list[tuple[float, float]] = []  # Of the batch's parts so far.
 
     def anchors(self, input_size: Size) -> Array | None:
         return super().anchors(input_size) if self.model.predicts_boxes else None
 
-    @contextlib.contextmanager
-    def whole_batch(self, batch: Sequence[Targets], n_parts: int) -> Iterator[None]:
-        n_labelled = sum(int(np.count_nonzero(example[3] != VOID)) for example in batch)
-        self._n_labelled = self.comm.allreduce_obj(n_labelled) / self.comm.size / n_parts
-        try:
-            with super().whole_batch(batch, n_parts):
-                yield
-            self._observe_losses()
-        finally:
-            self._n_labelled = None
+    def known_normalisers(  # type: ignore[override]
+        self, imgs: Array, offsets: Array, labels: Array, masks: Array
+    ) -> Normalisers:
+        of_boxes = super().known_normalisers(imgs, offsets, labels)
+        return {**of_boxes, "loss/mask": _count_labelled(masks)}
 
-    def forward(self, imgs: Array, offsets: Array, labels: Array, masks: Array) -> Variable:  # type: ignore[override]
-        outputs, box_loss, mask_loss = self.model(imgs), None, None
-        if self.model.predicts_boxes:
-            loss = box_loss = self.multibox_loss(outputs.offsets, outputs.logits, offsets, labels)
-        if self.model.predicts_masks:
-            loss, is_labelled = self._cross_entropy(outputs.mask_logits, masks)
-            if is_labelled:
-                mask_loss = loss
-                chainer.report({"loss/mask": mask_loss}, self)
-        if self.weights is not None:
-            loss = self.weights(box_loss, mask_loss)
-            chainer.report({"loss/split": self.weights.split}, self)
+    def targets(  # type: ignore[override]
+        self, outputs: Outputs, imgs: Array, offsets: Array, labels: Array, masks: Array
+    ) -> Targets:
+        model = self.model
+        boxes = super().targets(outputs, imgs, offsets, labels) if model.predicts_boxes else None
+        sent = self.device.send(masks.astype(np.int32)) if model.predicts_masks else None
+        return Targets(boxes, sent, _count_labelled(masks))
+
+    def loss(self, outputs: Outputs, targets: Targets) -> Terms:  # type: ignore[override]
+        terms = {} if targets.boxes is None else super().loss(outputs, targets.boxes)
+        if targets.masks is not None:
+            mean = F.softmax_cross_entropy(outputs.mask_logits, targets.masks, ignore_label=VOID)
+            n_labelled = targets.n_labelled
+            terms["loss/mask"] = Term(mean * n_labelled, n_labelled, optional=bool(terms))
+        return terms
+
+    def combine(self, means: dict[str, Variable]) -> Variable:
+        mask_loss = means.get("loss/mask")
+        if not self.model.predicts_boxes:
+            chainer.report(means, self)
+            return mask_loss
+        box_loss = super().combine(means)
+        if self.weights is None:
+            return box_loss
+        loss = self.weights(box_loss, mask_loss)
+        chainer.report({"loss/split": self.weights.split}, self)
         if isinstance(self.weights, DynamicSplit) and chainer.config.train:
             self._losses.append((_number(box_loss), _number(mask_loss)))
-            if self._n_labelled is None:
-                self._observe_losses()
-        chainer.report({"loss": loss}, self)
         return loss
 
-    def _cross_entropy(self, logits: Variable, masks: Array) -> tuple[Variable, bool]:
-        """The loss, and whether any rank has a labelled pixel."""
-        own, usual = int((masks != VOID).sum()), self._n_labelled
-        if usual is None:
-            usual = self.comm.allreduce_obj(own) / self.comm.size
-        mean = F.softmax_cross_entropy(logits, masks.astype(np.int32), ignore_label=VOID)
-        # Gradients are averaged over ranks and parts, and each pixel must count the same.
-        return mean * (own / usual if usual else 0), usual > 0
-
-    def _observe_losses(self) -> None:
+    def finish_batch(self) -> None:
         if isinstance(self.weights, DynamicSplit) and self._losses:
             total = self.comm.allreduce_obj(np.mean(self._losses, axis=0))
             self.weights.observe(*(total / self.comm.size).tolist())
             self._losses = []
+
+
+def _count_labelled(masks: Array) -> int:
+    return int(np.count_nonzero(masks != VOID))
 
 
 def _number(loss: Variable | None) -> float:

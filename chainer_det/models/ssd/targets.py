@@ -17,7 +17,7 @@ from chainer_det.models.ssd.network import SSDPrediction, frame_of
 from chainer_det.samples import Sample
 
 Matching = Literal["iou", "adaptive"]
-Targets = tuple[Array, ...]  # The image, and each anchor's offsets and label.
+Example = tuple[Array, ...]  # The image, and each anchor's offsets and label.
 
 _INTERPOLATIONS = (
     cv2.INTER_LINEAR,
@@ -48,7 +48,7 @@ class SSDEncoder:
     def input_size(self, size: Size) -> Size:
         return fit_inside(size, self.frame) if self._keep_aspect else self.frame
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> Targets:
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         sample = self.render(scene, rng)
         return sample.image, *self.encode(sample.bbox, sample.label)
 

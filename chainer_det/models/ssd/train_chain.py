@@ -1,26 +1,33 @@
 """SSD's loss."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import chainer
 import chainer.functions as F
 import numpy as np
 from chainer import Variable
-from chainer.backends.cuda import to_cpu
 from chainercv.links.model import ssd
 
 from chainer_det.boxes import MAX_LOG_SCALE, Array, Size
 from chainer_det.config.kinds import Count, NonNegative, Share
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.ssd.anchors import offset_scale
-from chainer_det.models.ssd.targets import Matching, SSDEncoder, Targets
-from chainer_det.models.train_chain import TrainChain
+from chainer_det.models.ssd.targets import Example, Matching, SSDEncoder
+from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
 
 
-class SSDTrainChain(TrainChain[Targets]):
+class Targets(NamedTuple):
+    """Anchors are counted through the batch."""
+
+    positives: Array
+    offsets: Array  # Of the positives.
+    chosen: Array  # The positives and the hard negatives.
+    labels: Array  # Of the chosen anchors.
+
+
+class SSDTrainChain(TrainChain[Example]):
     """ChainerCV's multibox loss: `k` hard negatives a positive, localisation weighted by `alpha`.
 
     Unlike there, an image without boxes teaches something too: it gives `k` negatives.
@@ -43,66 +50,51 @@ class SSDTrainChain(TrainChain[Targets]):
     ) -> None:
         super().__init__(model, SSDEncoder(model, iou_thresh, random_interpolation, matching), comm)
         self.alpha, self.k, self.box_loss = alpha, k, box_loss
-        self._normaliser: float | None = None
-        # The converter's last labels on the device and on the host, which saves a wait for them.
-        self._labels = (np.zeros(0), np.zeros(0))
 
     def anchors(self, input_size: Size) -> Array | None:
         return self.encoder.anchors
 
-    @contextlib.contextmanager
-    def whole_batch(self, batch: Sequence[Targets], n_parts: int) -> Iterator[None]:
-        """Within the block, parts of `batch` are normalised as the whole would be."""
-        n_positive = sum(int(np.count_nonzero(example[2])) for example in batch)
-        self._normaliser = self._mean_over_ranks(n_positive) / n_parts
-        try:
-            yield
-        finally:
-            self._normaliser = None
-
-    def converter(self, batch: Sequence[Targets], device: object = None) -> tuple[Array, ...]:
-        pixels, *targets = zip(*batch)
+    def converter(self, batch: Sequence[Example], device: object = None) -> tuple[Array, ...]:
+        """The truth stays on the host, where `targets` counts it without waiting for a GPU."""
+        pixels, *truth = zip(*batch)
         imgs = stack_images(pixels, self.model.mean, self.device, self.encoder.frame)
-        columns = [np.stack(column) for column in targets]
-        sent = [self.device.send(column) for column in columns]
-        self._labels = (sent[1], columns[1])
-        return imgs, *sent
+        return imgs, *map(np.stack, truth)
 
-    def forward(self, imgs: Array, gt_mb_locs: Array, gt_mb_labels: Array) -> Variable:
-        locs, confs = self.model(imgs)
-        loss = self.multibox_loss(locs, confs, gt_mb_locs, gt_mb_labels)
-        chainer.report({"loss": loss}, self)
-        return loss
+    def known_normalisers(self, imgs: Array, offsets: Array, labels: Array) -> Normalisers:
+        return dict.fromkeys(("loss/loc", "loss/conf"), int(np.count_nonzero(labels)))
 
-    def multibox_loss(
-        self, locs: Variable, confs: Variable, gt_mb_locs: Array, gt_mb_labels: Array
-    ) -> Variable:
-        sent, on_host = self._labels
-        positive = (on_host if gt_mb_labels is sent else to_cpu(gt_mb_labels)) > 0
-        rows = self.device.send(np.flatnonzero(positive))
-        negatives = _hard_negatives(confs.array, gt_mb_labels > 0, positive.sum(axis=1), self.k)
+    def targets(
+        self, outputs: Sequence[Variable], imgs: Array, offsets: Array, labels: Array
+    ) -> Targets:
+        positive = labels > 0
+        rows, wanted, sent = self.device.send((np.flatnonzero(positive), offsets[positive], labels))
+        negatives = _hard_negatives(outputs[1].array, sent > 0, positive.sum(axis=1), self.k)
         chosen = self.xp.sort(self.xp.concatenate([rows, negatives]))
-        logits, labels = confs.reshape(positive.size, -1)[chosen], gt_mb_labels.ravel()[chosen]
-        predicted, wanted = locs.reshape(-1, 4)[rows], gt_mb_locs.reshape(-1, 4)[rows]
+        return Targets(rows, wanted, chosen, sent.ravel()[chosen])
+
+    def loss(self, outputs: Sequence[Variable], targets: Targets) -> Terms:
+        (locs, confs), (rows, wanted, chosen, labels) = outputs[:2], targets
+        n_anchors = confs.shape[0] * confs.shape[1]
+        predicted, logits = locs.reshape(-1, 4)[rows], confs.reshape(n_anchors, -1)[chosen]
         conf_errors = F.softmax_cross_entropy(logits, labels, reduce="no")
         if self.box_loss == "giou" and len(rows):
             unit = self.xp.asarray(offset_scale(self.model))
             iou, giou = _overlaps(predicted * unit, wanted * unit)
             # A positive's target is its class with the weight IoU, and the background otherwise.
-            loc_errors, background_share = 1 - giou, self.xp.zeros(positive.size, np.float32)
+            loc_errors, background_share = 1 - giou, self.xp.zeros(n_anchors, np.float32)
             background_share[rows] = 1 - iou.array
             as_background = F.softmax_cross_entropy(logits, 0 * labels, reduce="no")
             conf_errors += (as_background - conf_errors) * background_share[chosen]
         else:
             loc_errors = F.huber_loss(predicted, wanted, 1, "no")
-        normaliser = self._normaliser or self._mean_over_ranks(len(rows))
-        loc_loss, conf_loss = F.sum(loc_errors) / normaliser, F.sum(conf_errors) / normaliser
-        chainer.report({"loss/loc": loc_loss, "loss/conf": conf_loss}, self)
-        return self.alpha * loc_loss + conf_loss
+        return {
+            "loss/loc": Term(F.sum(loc_errors), len(rows)),
+            "loss/conf": Term(F.sum(conf_errors), len(rows)),
+        }
 
-    def _mean_over_ranks(self, n_positive: int) -> float:
-        """Positives a rank. The mean is needed because gradients are averaged over ranks."""
-        return max(self.comm.allreduce_obj(n_positive), 1) / self.comm.size
+    def combine(self, means: dict[str, Variable]) -> Variable:
+        chainer.report(means, self)
+        return self.alpha * means["loss/loc"] + means["loss/conf"]
 
 
 def _overlaps(predicted: Variable, wanted: Array) -> tuple[Variable, Variable]:

@@ -15,7 +15,7 @@ from chainer_det.config.kinds import Count, Natural, Share
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.cpu.boxes import best_overlaps
 from chainer_det.models.inputs import fit_inside
-from chainer_det.models.train_chain import TrainChain
+from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
 from chainer_det.models.yolo.letterbox import frame_with_side, letterbox
 from chainer_det.models.yolo.network import YOLO, YOLOv2, YOLOv3
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS, Slots
@@ -25,6 +25,7 @@ from chainer_det.runtime.world import Communicator
 Example = tuple[Array, Array, Array, int]  # The image, its boxes, their labels, the iteration.
 
 RESIZE_INTERVAL = 10  # In iterations.
+_TERMS = ("loss/box", "loss/object", "loss/background", "loss/class")
 _MIN_BOX_SHARE = 0.001  # Of the input's side.
 _V2_OBJECT_WEIGHT, _V2_PRIOR_WEIGHT = 5, 0.01
 
@@ -60,7 +61,7 @@ class LetterboxEncoder:
 
 
 class Targets(NamedTuple):
-    """For a batch whose slots are counted through. All but the last are of the assigned slots."""
+    """For a batch whose slots are counted through. The first five are of the assigned slots."""
 
     slot: Array  # (M,)
     box: Array  # (M, 4), as `Slots.encode` gives it.
@@ -68,6 +69,7 @@ class Targets(NamedTuple):
     iou: Array  # (M,): of the predicted box.
     classes: Array  # (M, C): 1 for a right class.
     background: Array  # For every slot: 1 if it should say that there is no object.
+    iteration: int
 
 
 class YOLOTrainChain(TrainChain[Example]):
@@ -85,8 +87,8 @@ class YOLOTrainChain(TrainChain[Example]):
         self.ignore_thresh, self.match_thresh = ignore_thresh, match_thresh
 
     @abc.abstractmethod
-    def _losses(self, y: Variable, targets: Targets, iteration: int) -> dict[str, Variable]:
-        """The terms, by name and not yet summed. `y` has a row for each slot of the batch."""
+    def _losses(self, y: Variable, targets: Targets) -> list[Variable]:
+        """Returns `_TERMS`, not yet summed. `y` has a row for each slot of the batch."""
 
     def anchors(self, input_size: Size) -> Array:
         """At nearly every place, since a box is matched by its shape alone."""
@@ -101,25 +103,36 @@ class YOLOTrainChain(TrainChain[Example]):
         images, bboxes, labels, iterations = zip(*batch)
         return self.model.batch_of(images), bboxes, labels, iterations[0]
 
-    def forward(
-        self, imgs: Array, bboxes: Sequence[Array], labels: Sequence[Array], iteration: int = 0
-    ) -> Variable:
-        y, slots = self.model.outputs(imgs), self.model.slots(imgs.shape[2:])
+    def known_normalisers(self, imgs: Array, *truth: object) -> Normalisers:
+        return dict.fromkeys(_TERMS, len(imgs))
+
+    def outputs(self, imgs: Array) -> Variable:
+        return self.model.outputs(imgs)
+
+    def targets(
+        self,
+        y: Variable,
+        imgs: Array,
+        bboxes: Sequence[Array],
+        labels: Sequence[Array],
+        iteration: int = 0,
+    ) -> Targets:
+        slots = self.model.slots(imgs.shape[2:])
         predicted = slots.decode(to_cpu(y.array[:, :, :OBJECTNESS]))
         each = [
             self._targets(slots, *image, first_slot=i * y.shape[1])
             for i, image in enumerate(zip(predicted, bboxes, labels))
         ]
-        targets = Targets(*(self.device.send(np.concatenate(column)) for column in zip(*each)))
-        terms = self._losses(y.reshape(-1, y.shape[2]), targets, iteration)
-        losses = {f"loss/{name}": F.sum(term) / len(y) for name, term in terms.items()}
-        loss = F.add(*losses.values())
-        chainer.report({"loss": loss, **losses}, self)
-        return loss
+        columns = [self.device.send(np.concatenate(column)) for column in zip(*each)]
+        return Targets._make([*columns, iteration])
+
+    def loss(self, y: Variable, targets: Targets) -> Terms:
+        errors = self._losses(y.reshape(-1, y.shape[2]), targets)
+        return {name: Term(F.sum(error), len(y)) for name, error in zip(_TERMS, errors)}
 
     def _targets(
         self, slots: Slots, predicted: Array, bbox: Array, label: Array, first_slot: int
-    ) -> Targets:
+    ) -> tuple[Array, ...]:
         slot, box, claims = slots.match(bbox, self.match_thresh)
         background = np.ones(len(predicted), np.float32)
         if len(bbox):
@@ -131,9 +144,7 @@ class YOLOTrainChain(TrainChain[Example]):
         wanted = bbox[box]
         weight = 2 - box_areas(wanted)[:, None] / (slots.frame[0] * slots.frame[1])
         iou = paired_ious(predicted[slot], wanted)
-        return Targets(
-            first_slot + slot, slots.encode(slot, wanted), weight, iou, classes, background
-        )
+        return first_slot + slot, slots.encode(slot, wanted), weight, iou, classes, background
 
 
 class YOLOv2TrainChain(YOLOTrainChain):
@@ -159,22 +170,22 @@ class YOLOv2TrainChain(YOLOTrainChain):
         super().__init__(model, encoder, ignore_thresh, None, comm)
         self.prior_iterations = prior_iterations
 
-    def _losses(self, y: Variable, targets: Targets, iteration: int) -> dict[str, Variable]:
+    def _losses(self, y: Variable, targets: Targets) -> list[Variable]:
         centre, size, objectness, classes = _columns(y[targets.slot])
         errors = F.concat([F.sigmoid(centre), size]) - targets.box
         box = F.sum(F.square(errors) * targets.weight) / 2
-        if chainer.config.train and iteration < self.prior_iterations:
+        if chainer.config.train and targets.iteration < self.prior_iterations:
             unassigned = self.xp.ones((len(y), 1), np.float32)
             unassigned[targets.slot] = 0
             errors = F.concat([F.sigmoid(y[:, :2]) - 0.5, y[:, 2:OBJECTNESS]])
             box += F.sum(F.square(errors) * unassigned) * (_V2_PRIOR_WEIGHT / 2)
-        return {
-            "box": box,
-            "object": F.square(F.sigmoid(objectness[:, 0]) - targets.iou) * (_V2_OBJECT_WEIGHT / 2),
-            "background": F.square(F.sigmoid(y[:, OBJECTNESS])) * (targets.background / 2),
+        return [
+            box,
+            F.square(F.sigmoid(objectness[:, 0]) - targets.iou) * (_V2_OBJECT_WEIGHT / 2),
+            F.square(F.sigmoid(y[:, OBJECTNESS])) * (targets.background / 2),
             # cuDNN's softmax refuses an empty batch.
-            "class": -F.log_softmax(classes) * targets.classes if len(classes) else classes,
-        }
+            -F.log_softmax(classes) * targets.classes if len(classes) else classes,
+        ]
 
 
 class YOLOv3TrainChain(YOLOTrainChain):
@@ -197,15 +208,15 @@ class YOLOv3TrainChain(YOLOTrainChain):
         encoder = LetterboxEncoder(model, sizes, largest_from, seed)
         super().__init__(model, encoder, ignore_thresh, match_thresh, comm)
 
-    def _losses(self, y: Variable, targets: Targets, iteration: int) -> dict[str, Variable]:
+    def _losses(self, y: Variable, targets: Targets) -> list[Variable]:
         centre, size, objectness, classes = _columns(y[targets.slot])
         centre_loss = _cross_entropy(centre, targets.box[:, :2])
-        return {
-            "box": (centre_loss + F.square(size - targets.box[:, 2:]) / 2) * targets.weight,
-            "object": F.softplus(-objectness),
-            "background": F.softplus(y[:, OBJECTNESS]) * targets.background,
-            "class": _cross_entropy(classes, targets.classes),
-        }
+        return [
+            (centre_loss + F.square(size - targets.box[:, 2:]) / 2) * targets.weight,
+            F.softplus(-objectness),
+            F.softplus(y[:, OBJECTNESS]) * targets.background,
+            _cross_entropy(classes, targets.classes),
+        ]
 
 
 def _columns(rows: Variable) -> tuple[Variable, ...]:

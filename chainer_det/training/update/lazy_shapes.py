@@ -1,12 +1,12 @@
 """Gives lazily shaped parameters their shapes, so that weights can be loaded and shared."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import chainer
 import numpy as np
 
+from chainer_det.models.layers.batch_norm import keeping_statistics
 from chainer_det.runtime.streams import seed_global_generators, stream
 
 
@@ -29,20 +29,5 @@ def trace_shapes(
             forward()
         if not (needs_all and has_lazy_parameters(chain)):
             return
-    with chainer.using_config("train", True), _keeping_statistics(chain):
+    with chainer.using_config("train", True), keeping_statistics(chain):
         forward()
-
-
-@contextlib.contextmanager
-def _keeping_statistics(chain: chainer.Link) -> Iterator[None]:
-    kept = [
-        (link, name, copy.copy(getattr(link, name)))
-        for link in chain.links()
-        for name in link._persistent
-        if getattr(link, name) is not None
-    ]
-    # This flag covers the batch norms whose statistics do not exist yet.
-    with chainer.using_config("in_recomputing", True):
-        yield
-    for link, name, value in kept:
-        setattr(link, name, value)

@@ -1,7 +1,9 @@
 """One training step, the same for one process or many, on a CPU or a GPU."""
 
 import contextlib
+import functools
 import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Literal
 
 import chainer
@@ -12,7 +14,15 @@ from chainer.types import NdArray
 from chainer_det.config.kinds import Count, Function, Range
 from chainer_det.data.loading.loader import Batch, Loader
 from chainer_det.errors import UserError
-from chainer_det.models.train_chain import Converter, TrainChain, converter_of
+from chainer_det.models.layers.batch_norm import keeping_statistics
+from chainer_det.models.train_chain import (
+    Converter,
+    Normalisers,
+    TrainChain,
+    WholeBatch,
+    converter_of,
+    normalisers_of,
+)
 from chainer_det.runtime.device import upload_early
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.training.update.adaptive_scaling import AdaptiveScaling
@@ -22,6 +32,7 @@ from chainer_det.training.update.step import Step, report_means, scalars_in
 
 Precision = Literal["float32", "mixed16"]
 Decay = Annotated[float, Range("above 0 and below 1", 0, 1 - 1e-9, open_low=True)]
+Forward = Callable[[], chainer.Variable]
 
 _LOSS = "_loss"  # The key under which the loss is read from a GPU together with the reports.
 
@@ -101,15 +112,10 @@ class StandardUpdater(chainer.training.StandardUpdater):
 
     def _gradients(self, chain: chainer.Link, batch: Batch) -> float:
         """Returns the loss, and leaves the mean of the parts' reports in the observation."""
-        observation, size = (
-            chainer.get_current_reporter().observation,
-            len(batch) // self.accumulate,
-        )
-        losses, reports = [], []
-        with whole_batch(chain, batch, self.accumulate):
-            for start in range(0, len(batch), size):
-                losses.append(self._backpropagate(chain, batch[start : start + size]))
-                reports.append(dict(observation))
+        observation, losses, reports = chainer.get_current_reporter().observation, [], []
+        for forward in self._forward_passes(chain, batch):
+            losses.append(self._backpropagate(chain, forward))
+            reports.append(dict(observation))
         # The GPU is still at the backward pass; reading a value would wait for it.
         if chain.xp is not np and self._uploads_early:
             self.get_iterator("main").look_ahead(upload_early)
@@ -119,25 +125,53 @@ class StandardUpdater(chainer.training.StandardUpdater):
         report_means(values)
         return loss
 
-    def _backpropagate(self, chain: chainer.Link, batch: Batch) -> NdArray:
+    def _forward_passes(self, chain: chainer.Link, batch: Batch) -> Iterator[Forward]:
+        """Yields one for each part of the batch. The mean of their losses is the whole's loss."""
+        size = len(batch) // self.accumulate
+        parts = [batch[start : start + size] for start in range(0, len(batch), size)]
+        # A user's own `forward` gives a mean, so its parts can only count the same.
+        if len(parts) == 1 or getattr(type(chain), "forward", None) is not TrainChain.forward:
+            for part in parts:
+                yield functools.partial(compute_loss, chain, self.converter, part, self.device)
+            return
+        is_own = self.converter == chain.converter
+        converter = chain.converter_for_parts(batch) if is_own else self.converter
+        inputs = [convert._call_converter(converter, part, self.device) for part in parts]
+        whole = WholeBatch.of(self._normalisers(chain, inputs), self.comm)
+
+        def forward(part: tuple) -> chainer.Variable:
+            return chain.share_of_loss(chain.terms(*part), whole)
+
+        yield from (functools.partial(forward, part) for part in inputs)
+        chain.finish_batch()
+
+    def _normalisers(self, chain: TrainChain, inputs: Sequence[tuple]) -> list[Normalisers]:
+        known = [each for part in inputs if (each := chain.known_normalisers(*part))]
+        if known:
+            return known
+        # Each part's graph is dropped at once, so that accumulation still saves its memory.
+        found = []
+        with keeping_statistics(chain):
+            for part in inputs:
+                with self._precision():
+                    found.append(normalisers_of(chain.terms(*part)))
+        self._step.begin()  # Dropout then draws the same again.
+        return found
+
+    def _precision(self) -> contextlib.AbstractContextManager[None]:
+        """For one forward pass."""
         scaling = self.scaling
-        with scaling.half_precision() if scaling and self._half else contextlib.nullcontext():
-            loss = compute_loss(chain, self.converter, batch, self.device)
+        return scaling.half_precision() if scaling and self._half else contextlib.nullcontext()
+
+    def _backpropagate(self, chain: chainer.Link, forward: Forward) -> NdArray:
+        with self._precision():
+            loss = forward()
         if chainer.config.keep_graph_on_report:
             chainer.get_current_reporter().observation.setdefault("main/loss", loss)
-        scale = scaling.scale if scaling else 1
+        scale = self.scaling.scale if self.scaling else 1
         loss.grad = chain.xp.full(loss.shape, scale / self.accumulate, loss.dtype)
         loss.backward()
         return loss.array
-
-
-def whole_batch(
-    chain: chainer.Link, batch: Batch, n_parts: int
-) -> contextlib.AbstractContextManager[None]:
-    """Lets a train chain look at the whole of a batch that it is about to get in parts."""
-    if n_parts > 1 and isinstance(chain, TrainChain):
-        return chain.whole_batch(batch, n_parts)
-    return contextlib.nullcontext()
 
 
 def compute_loss(

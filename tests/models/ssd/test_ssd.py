@@ -64,7 +64,7 @@ def test_loss_and_gradients_are_chainercvs(device):
     results = []
     for loss in (
         lambda: chain(x, offsets, labels),
-        lambda: sum(stock.multibox_loss(*chain.model(x), offsets, labels, 3)),
+        lambda: sum(stock.multibox_loss(*chain.model(x), *device.send((offsets, labels)), 3)),
     ):
         chain.cleargrads()
         value = loss()

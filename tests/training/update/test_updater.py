@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import chainer
 import numpy as np
@@ -7,11 +8,15 @@ import pytest
 from chainer_det.errors import RunError
 from chainer_det.kernels.half import half_precision
 from chainer_det.kernels.plug import use_kernels
+from chainer_det.models.train_chain import TrainChain
+from chainer_det.models.weights.npz import arrays_of
 from chainer_det.training.update import loss_scaling
 from tests.support import (
+    MODELS,
     arrays,
     assert_same_arrays,
     assert_same_run,
+    blank_image,
     build,
     classifier,
     experiment,
@@ -19,6 +24,7 @@ from tests.support import (
     needs_mpi,
     run_tool,
     train,
+    write,
 )
 
 FROZEN_NORMS = "parameters.norms={match: '*/bn', freeze: true}"
@@ -29,12 +35,57 @@ def weights(run, iteration):
     return arrays(f"{run}/snapshot_iter_{iteration}", MODEL)
 
 
-@pytest.mark.parametrize("family", ["ssd", "faster_rcnn"])
+IN_PARTS = ("data.batch_size=2", "updater={type: StandardUpdater, accumulate: 2}")
+
+
+def first_gradients(*overrides):
+    """Of a batch whose images differ in shape, and of which one has no box and no mask."""
+    for i, width in enumerate((40, 90)):
+        blank_image(f"{i}.png", width, 50)
+    write("a.csv", "0.png,5,5,30,40,star\n1.png,,,,,\n")
+    trainer = build("out=run", "data.valid=null", "extensions=null", "optimizer.lr=0", *overrides)
+    with use_kernels(), trainer.reporter.scope(reports := {}):
+        trainer.updater.update()
+    trainer.get_extension("snapshot")._run.release()
+    chain = trainer.updater.get_optimizer("main").target
+    gradients = {path: p.grad for path, p in chain.namedparams() if p.grad is not None}
+    return gradients, reports, arrays_of(chain)
+
+
+def uneven_data(family):
+    shapes = f"{{type: Shapes, length: 2, size: 64, masks: {family == 'multitask'}}}"
+    return f"data.train=[{shapes}, {{type: CSV, annotations: a.csv}}]"
+
+
+@pytest.mark.parametrize("family", [*MODELS, "classifier"])
 def test_accumulation_equals_the_larger_batch(family):
-    experiment(family)
+    experiment(family if family in MODELS else "ssd")
+    common = [FROZEN_NORMS, uneven_data(family)]
+    if family == "classifier":
+        model = "{type: Classifier, backbone: {type: Tiny, width: 4}, multi_label: true}"
+        common += [f"model={model}", "data.augment=[]"]
+    (whole, reports, _), (parts, part_reports, _) = (
+        first_gradients(*common, *more) for more in ((), IN_PARTS)
+    )
+    assert part_reports == pytest.approx(reports, 1e-4) and whole.keys() == parts.keys()
+    for path, gradient in whole.items():
+        assert np.abs(parts[path] - gradient).max() <= 1e-3 * np.abs(gradient).max(), path
+
+
+def test_the_pass_that_finds_the_normalisers_leaves_no_trace():
+    experiment("anchor_free")
+    *_, counted = first_gradients(*IN_PARTS)
+    known = dict.fromkeys(("score", "box", "choice"), 1)
+    with mock.patch.object(TrainChain, "known_normalisers", return_value=known):
+        assert_same_arrays(counted, first_gradients(*IN_PARTS)[2])
+
+
+@needs_mpi
+def test_parts_on_two_ranks_equal_the_larger_batch():
+    experiment("anchor_free")
     common = (FROZEN_NORMS, "stop=[2,iteration]", "extensions.validation=null")
     train("whole", *common)
-    train("parts", *common, "data.batch_size=2", "updater={type: StandardUpdater, accumulate: 2}")
+    run_tool("train", "exp.yaml", "out=parts", *common, *IN_PARTS, ranks=2)
     assert_same_arrays(arrays("whole/model.npz"), arrays("parts/model.npz"), 1e-5)
     assert logged("parts", "main/loss") == pytest.approx(logged("whole", "main/loss"), 1e-5)
 
