@@ -1,6 +1,7 @@
 """Adds a config's extensions to a trainer, and those that every run has."""
 
 import logging
+import sys
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
@@ -49,6 +50,8 @@ logger = logging.getLogger(__name__)
 
 def add_extensions(trainer: Trainer, nodes: Mapping[str, Component], context: Context) -> None:
     comm, added = context.comm, []
+    if trainer.stop_trigger.clock:
+        trainer.extend(lambda t: t.stop_trigger.read_clock(t), "_clock", priority=sys.maxsize)
     for name, node in nodes.items():
         _require_usable(name, node)
         if _lacks_data(node, context):

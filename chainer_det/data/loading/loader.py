@@ -50,10 +50,15 @@ class Loader(chainer.dataset.Iterator):
         self.iteration = 0
         self.seconds_waited = 0.0
         self._ahead: Batch | None = None
+        self._ends: list[int] = []  # The pipeline's, as the batches prepared ahead know them.
         # Dealt out in turn, so that the ranks' parts of an accumulated batch belong together.
         self._share = slice(rank, None, n_ranks)
 
     def __next__(self) -> Batch:
+        # Under a time limit the ends move, and a forked worker does not learn of it.
+        ends = zip(self._ends, self.pipeline.ends())
+        if any((self.iteration < old) != (self.iteration < new) for old, new in ends):
+            self.finalize()
         batch, self._ahead = self._ahead or self._fetch(), None
         self.iteration += 1
         return batch
@@ -64,6 +69,8 @@ class Loader(chainer.dataset.Iterator):
 
     def _fetch(self) -> Batch:
         started = time.perf_counter()
+        if self._pool is None:
+            self._ends = self.pipeline.ends()
         if self.workers:
             pool = self._pool = self._pool or WorkerPool(self.batch_after, self.workers)
             while pool.n_pending < pool.capacity:

@@ -50,6 +50,10 @@ class Pipeline:
             return self.encoder(Scene.of(example, iteration), rng)
         return example.to_example() if isinstance(example, Scene) else example
 
+    def ends(self) -> list[int]:
+        """Returns the iteration at which each step with an `until` ends, as far as is known now."""
+        return [step.end() for step in self.augment if isinstance(step, Until)]
+
     def augmented(self, index: int, rng: np.random.Generator, iteration: int = 0) -> object:
         """A `Scene`, or whatever the user's dataset or last transform returns."""
         seed_host_generators(rng)

@@ -66,6 +66,7 @@ class ProgressBar(chainer.training.Extension):
         if iteration % self._update_interval:
             return
         if self._bar is not None:
+            self._bar.total = _length(trainer)  # It is an estimate under a time limit.
             self._bar.update(iteration - self._bar.n)
         elif now - self._shown_at > 30:
             self._shown_at = now
@@ -93,7 +94,7 @@ class ProgressBar(chainer.training.Extension):
 
 
 def _length(trainer: Trainer) -> int | None:
-    return Timeline.of(trainer).length if trainer.stop_trigger.is_bounded else None
+    return Timeline.of(trainer).length if trainer.stop_trigger.has_end else None
 
 
 def _progress_line(iteration: int, length: int | None, speed: float) -> str:

@@ -120,6 +120,7 @@ def restore(trainer: Trainer, saved: Saved, config: JSONObject) -> None:
             _refuse(saved, [*edits, "the kind of state that the optimizer keeps"])
     trainer.stop_trigger.serialize(state["stop_trigger"])
     trainer._snapshot_elapsed_time = state("_snapshot_elapsed_time", 0.0)
+    trainer.stop_trigger.resume_clock(trainer)
     if not is_stock:
         _restore_extensions(trainer, state, saved.experiment["extensions"])
         return

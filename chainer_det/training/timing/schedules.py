@@ -17,7 +17,7 @@ from chainer.training import Trainer
 
 from chainer_det.config.kinds import Natural, NonNegative, Positive, Share
 from chainer_det.errors import UserError
-from chainer_det.training.timing.timeline import Iteration, Moment, Span, Timeline
+from chainer_det.training.timing.timeline import Iteration, Moment, Span, Timeline, progress
 from chainer_det.training.timing.triggers import (
     ManualScheduleTrigger,
     PlannedTrigger,
@@ -186,8 +186,8 @@ class Warmup(Schedule):
         self.counts_epochs = length[1] == "epoch"
 
     def evaluate(self, timeline: Timeline, iteration: Iteration, base: float) -> float:
-        progress = _progress(iteration, 0, timeline.iteration_at(*self.length))
-        return self.start_factor + (1 - self.start_factor) * progress**self.power
+        done = timeline.progress(iteration, (0, "iteration"), self.length, whole=True)
+        return self.start_factor + (1 - self.start_factor) * done**self.power
 
 
 class _Decay(Schedule):
@@ -207,8 +207,8 @@ class _Decay(Schedule):
         """The weight of the starting value: 1 at first, and 0 at the target."""
 
     def evaluate(self, timeline: Timeline, iteration: Iteration, base: float) -> float:
-        start, end = timeline.iteration_at(*self.offset), timeline.unrounded(*self.until)
-        return self.target + (base - self.target) * self.remaining(_progress(iteration, start, end))
+        done = timeline.progress(iteration, self.offset, self.until, whole=False)
+        return self.target + (base - self.target) * self.remaining(done)
 
 
 class PolynomialShift(_Decay):
@@ -308,9 +308,5 @@ class DarknetLRScheduler(Schedule):
 
     def evaluate(self, timeline: Timeline, iteration: Iteration, base: float) -> float:
         base = base if self.init is None else self.init
-        rise = _progress(iteration, 0, self.burn_in) ** self.power
+        rise = progress(iteration, 0, self.burn_in) ** self.power
         return base * rise * self._drops.evaluate(timeline, iteration, base)
-
-
-def _progress(iteration: Iteration, start: int, end: float) -> float:
-    return 1.0 if iteration >= end else float(max(iteration - start, 0) / max(end - start, 1))

@@ -5,10 +5,17 @@ from chainer.training import Extension, Trainer
 
 from chainer_det.data.loading.order import BatchOrder
 from chainer_det.runtime.signals import StopRequest
-from chainer_det.runtime.world import Communicator, all_gather
+from chainer_det.runtime.world import Communicator, all_gather, from_main
 from chainer_det.training.access import TriggerFunction
+from chainer_det.training.timing.clock import Clock
 from chainer_det.training.timing.timeline import NEVER, Timeline
-from chainer_det.training.timing.triggers import IntervalTrigger, Trigger, Wrapping, as_trigger
+from chainer_det.training.timing.triggers import (
+    IntervalTrigger,
+    TimeTrigger,
+    Trigger,
+    Wrapping,
+    as_trigger,
+)
 
 
 class Stop:
@@ -20,8 +27,13 @@ class Stop:
         trigger = as_trigger(stop)
         self._length: tuple[float, str]
         self.trigger: TriggerFunction | None = None
+        self.clock: Clock | None = None
         if isinstance(trigger, IntervalTrigger):
             self._length = (trigger.period, trigger.unit)
+        elif isinstance(trigger, TimeTrigger):
+            self._length, self.clock = NEVER, Clock(trigger.period)
+        elif isinstance(trigger, chainer.training.triggers.TimeTrigger):
+            self._length, self.clock = NEVER, Clock(trigger._period)
         else:
             self._length = getattr(trigger, "get_training_length", lambda: NEVER)()
             self.trigger = trigger
@@ -38,17 +50,37 @@ class Stop:
 
     @property
     def is_bounded(self) -> bool:
+        """Whether the number of iterations is known from the start."""
         return self._length != NEVER
 
+    @property
+    def has_end(self) -> bool:
+        """Whether a share of the run means anything."""
+        return self.is_bounded or self.clock is not None
+
     def get_training_length(self) -> tuple[float, str]:
+        if self.clock:
+            return self.clock.length, "iteration"
         if self.order and self._reference_batch_size and self._length[1] == "iteration":
             return self.timeline(self.order).length, "iteration"
         return self._length
 
     def timeline(self, order: BatchOrder) -> Timeline:
-        return Timeline(order, self._length, self._reference_batch_size)
+        return Timeline(order, self._length, self._reference_batch_size, self.clock)
+
+    def read_clock(self, trainer: Trainer) -> None:
+        """Runs before all other extensions. Every rank goes by rank 0's time."""
+        assert self.clock
+        self.clock.tick(trainer.updater.iteration, from_main(self._comm, trainer.elapsed_time))
+
+    def resume_clock(self, trainer: Trainer) -> None:
+        """Runs once a snapshot has been loaded, whatever `stop` that had."""
+        if self.clock:
+            self.clock.resume(trainer.updater.iteration, float(trainer._snapshot_elapsed_time))
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        if self.clock:
+            self.clock.serialize(serializer["clock"])
         if self.trigger is not None and hasattr(self.trigger, "serialize"):
             self.trigger.serialize(serializer)
 

@@ -183,7 +183,10 @@ class EarlyStoppingTrigger(_Watching):
 
 
 class TimeTrigger:
-    """Fires each time the run has trained for another `period` seconds."""
+    """Fires each time the run has trained for another `period` seconds.
+
+    As `stop`, it makes shares of the `run` follow the clock.
+    """
 
     def __init__(self, period: Positive) -> None:
         self.period = period
