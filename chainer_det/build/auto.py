@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,17 +16,16 @@ from chainer_det.errors import UserError
 from chainer_det.models.auto import (
     AUTO,
     INPUT_SIDES,
+    Settings,
     TrainingBoxes,
     choose,
     detection_limit,
     fit_tiles,
 )
 from chainer_det.models.family import Family
-from chainer_det.registry import FAMILIES, family_named
+from chainer_det.registry import FAMILIES, MODELS, family_named
 from chainer_det.runtime.progress import progress
 from chainer_det.schema import Config
-
-MAX_IMAGES_MEASURED = 2000
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +35,8 @@ def settle_auto(
 ) -> Sampling | None:
     """Replace each `auto`, and return how often the images come up in an epoch.
 
-    `earlier` is the config of the run that is resumed, or that wrote the first weights. Its model
-    keeps its values, so that its weights fit.
+    `earlier` is the config of the run that is resumed, or that wrote the first weights. A resume
+    keeps its values. A new run keeps only those that the shapes of the weights depend on.
     """
     model, family = config["model"], family_named(config["model"]["type"])
     wanted = [key for key, value in model.items() if family and value == AUTO]
@@ -50,13 +49,15 @@ def settle_auto(
     if needs_boxes:
         if not isinstance(dataset, DetectionDataset):
             raise UserError(f"{config.where(*needs_boxes[0])}: needs a dataset with boxes")
-        if earlier.get("model", {}).get("type") == model["type"]:
-            kept = earlier["model"].keys() - {"max_detections"}
-            model.update({key: earlier["model"][key] for key in wanted if key in kept})
+        source = earlier.get("model", {})
+        source = source if _share_layers(source.get("type"), model["type"]) else {}
+        if resumes:
+            kept = source.keys() - {"max_detections"}
+            model.update({key: source[key] for key in wanted if key in kept})
         if resumes and config.get("tiles") == AUTO:
             config["tiles"] = earlier.get("tiles")
         if wanted or config.get("tiles") == AUTO:
-            _fit(config, family, measure_boxes(dataset))
+            _fit(config, family, measure_boxes(dataset), source)
         threshold = config["data"].get("repeat_threshold")
         sampling = Sampling.of(dataset, threshold, tiles_from(config.get("tiles")))
     if config["stop"] == AUTO:
@@ -70,7 +71,15 @@ def settle_auto(
     return sampling
 
 
-def _fit(config: Config, family: Family | None, boxes: TrainingBoxes) -> None:
+def _share_layers(first: str | None, second: str) -> bool:
+    """Whether both are types of built-in models, and one is or extends the other."""
+    if first not in MODELS or second not in MODELS:
+        return False
+    one, other = (cast(type, MODELS[name].target) for name in (first, second))
+    return issubclass(one, other) or issubclass(other, one)
+
+
+def _fit(config: Config, family: Family | None, boxes: TrainingBoxes, earlier: Settings) -> None:
     model = config["model"]
     if config.get("tiles") == AUTO:
         config["tiles"] = fit_tiles(boxes, family.input_side(model) if family else INPUT_SIDES[1])
@@ -78,17 +87,18 @@ def _fit(config: Config, family: Family | None, boxes: TrainingBoxes) -> None:
         boxes = boxes.in_tiles(tiles.size)
     if family:
         choose(model, "max_detections", detection_limit(boxes))
-        family.fit_auto(model, boxes)
+        family.fit_auto(model, boxes, earlier)
 
 
 def measure_boxes(dataset: DetectionDataset) -> TrainingBoxes:
-    indices = np.unique(np.linspace(0, len(dataset) - 1, MAX_IMAGES_MEASURED).astype(int))
-    sizes, extents, counts = [], [], []
-    for i in progress(indices.tolist(), "Measuring boxes"):
-        bbox = dataset.usable_boxes(i)[0]
-        sizes += [dataset.record(i).size] * len(bbox)
-        counts += [len(bbox)] * len(bbox)
-        extents += (bbox[:, 2:] - bbox[:, :2]).tolist()
-    if not extents:
+    """Every image is measured, since a sample could miss the most crowded or the largest."""
+    sizes, bboxes = [], []
+    for i in progress(range(len(dataset)), "Measuring boxes"):
+        sizes.append(dataset.record(i).size)
+        bboxes.append(dataset.usable_boxes(i)[0])
+    counts = np.array([len(bbox) for bbox in bboxes])
+    if not counts.any():
         raise UserError("data.train has no boxes to fit `auto` settings to")
-    return TrainingBoxes(np.array(sizes, float), np.array(extents), np.array(counts))
+    bbox = np.concatenate(bboxes)
+    extents = (bbox[:, 2:] - bbox[:, :2]).astype(float)
+    return TrainingBoxes(np.array(sizes, float).repeat(counts, 0), extents, counts.repeat(counts))

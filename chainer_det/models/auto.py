@@ -19,7 +19,7 @@ Settings = dict[str, Any]  # The `model` of a config.
 
 @dataclass(frozen=True)
 class TrainingBoxes:
-    """One row for each box of a sample of the training images."""
+    """One row for each box of the training images."""
 
     image_sizes: Array  # (N, 2): the height and width of the box's image.
     extents: Array  # (N, 2): its own.
@@ -53,9 +53,15 @@ def to_stride(length: float) -> int:
     return max(32 * round(float(length) / 32), 64)
 
 
-def fit_anchors(settings: Settings, side: float, default_stride: int) -> None:
+def fit_stride(settings: Settings, side: float, default: int, earlier: Settings) -> None:
+    """Choose `min_stride` for small boxes of this side. It decides which layers a model has."""
+    fitted = 4 if side < 10 else 8
+    choose(settings, "min_stride", earlier.get("min_stride", default) if earlier else fitted)
+
+
+def fit_anchors(settings: Settings, side: float, default_stride: int, earlier: Settings) -> None:
     """Choose `min_stride` and `anchor_size` for small boxes of this side in input pixels."""
-    choose(settings, "min_stride", 4 if side < 10 else 8)
+    fit_stride(settings, side, default_stride, earlier)
     stride = settings.get("min_stride", default_stride)
     choose(settings, "anchor_size", round(float(np.clip(side, 1.5 * stride, 4 * stride))))
 

@@ -20,7 +20,9 @@ class Family:
     # The chain for each base class of models. A user's subclass of ChainerCV's gets it too.
     default_chains: Mapping[type, type]
     class_rows: tuple[ClassRows, ...]  # Also tried on a user's model, which may use these names.
-    fit_auto: Callable[[Settings, TrainingBoxes], None]  # Replaces each `auto` among the settings.
+    # Replaces each `auto` among the first settings. The last are those of the model whose weights
+    # must still fit, and are empty if there is none.
+    fit_auto: Callable[[Settings, TrainingBoxes, Settings], None]
     n_epochs: Callable[[Settings, int], int]  # What `stop: auto` is, for this many images.
     # The side of a square with as many pixels as the input, or as the largest that `auto` chooses.
     input_side: Callable[[Settings], float]

@@ -9,6 +9,7 @@ from chainer_det.models.auto import (
     Settings,
     TrainingBoxes,
     choose,
+    fit_stride,
     small_side,
     to_stride,
 )
@@ -21,7 +22,7 @@ MIN_WINDOW = 256
 _LENGTH_FACTOR, _MIN_EPOCHS = 1100, 12
 
 
-def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
+def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
     native = np.sqrt(boxes.image_sizes.prod(axis=1, keepdims=True))
     max_zoom = settings.get("max_zoom", 2)
 
@@ -37,7 +38,7 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
     choose(settings, "insize", next(enough, largest))
     insize = settings.get("insize", 512)
     extents = extents_at(insize)
-    choose(settings, "min_stride", 4 if small_side(extents) < 10 else 8)
+    fit_stride(settings, small_side(extents), 8, earlier)
     # Nearly every object fits into a window, with some of its surroundings.
     large = np.quantile(extents.max(axis=1), 0.95)
     choose(settings, "window", to_stride(min(max(1.25 * large, MIN_WINDOW), insize)))

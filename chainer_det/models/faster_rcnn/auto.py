@@ -17,7 +17,7 @@ from chainer_det.models.auto import (
 )
 
 
-def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
+def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
     sizes, extents = boxes.image_sizes, boxes.extents
     short, long = sizes.min(axis=1, keepdims=True), sizes.max(axis=1, keepdims=True)
     # The input gets as many pixels as a square of this side.
@@ -27,7 +27,7 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
     min_size = settings.get("min_size", 800)
     choose(settings, "max_size", to_stride(min_size * max(1.67, np.median(long / short))))
     scales = np.minimum(min_size / short, settings.get("max_size", 1333) / long)
-    fit_anchors(settings, small_side(extents * scales), 4)
+    fit_anchors(settings, small_side(extents * scales), 4, earlier)
 
 
 def n_epochs(settings: Settings, n_images: int) -> int:

@@ -8,9 +8,9 @@ from chainer_det.models.ssd import auto as ssd
 _USUAL_SIDE = 384
 
 
-def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
+def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
     """As for SSD: the boxes decide, and the mask head suits any input size."""
-    ssd.fit_auto(settings, boxes)
+    ssd.fit_auto(settings, boxes, earlier)
 
 
 def n_epochs(settings: Settings, n_images: int) -> int:

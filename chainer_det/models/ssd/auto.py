@@ -17,7 +17,7 @@ from chainer_det.models.auto import (
 )
 
 
-def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
+def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
     sizes, extents = boxes.image_sizes, boxes.extents
     native = np.sqrt(sizes.prod(axis=1, keepdims=True))
     keep_aspect = settings.get("keep_aspect")
@@ -30,9 +30,12 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
         extents = extents * (frame / sizes).min(axis=1, keepdims=True)
     else:
         extents = extents / sizes * frame
-    fit_anchors(settings, small_side(extents), 8)
+    fit_anchors(settings, small_side(extents), 8, earlier)
     stretch = np.quantile(np.abs(np.log(extents[:, 0] / extents[:, 1])), 0.8)
-    choose(settings, "aspect_ratios", [round(float(np.clip(np.exp(stretch), 1.5, 4)), 1)])
+    largest = float(np.clip(np.exp(stretch), 1.5, 4))
+    n_ratios = len(earlier.get("aspect_ratios", [2]))  # Each has its own rows in the head.
+    ratios = [round(largest ** ((i + 1) / n_ratios), 1) for i in range(n_ratios)]
+    choose(settings, "aspect_ratios", ratios)
 
 
 def n_epochs(settings: Settings, n_images: int) -> int:

@@ -22,9 +22,10 @@ from chainer_det.models.yolo.network import V2_ANCHORS, V3_ANCHORS
 
 INPUT_SIDES = (320, 608)  # Of a square with as many pixels.
 _DEFAULT_SIDE = 416
+_MAX_CLUSTERED = 20_000
 
 
-def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
+def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
     sizes, extents = boxes.image_sizes, boxes.extents
     # A frame of area 1 that nearly all images fill along their longer side.
     shape = np.quantile(sizes / sizes.max(axis=1, keepdims=True), 0.9, axis=0)
@@ -35,12 +36,16 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes) -> None:
     choose(settings, "insize", [to_stride(side * k) for k in shape])
     if settings.get("anchors") == AUTO:
         zoom = np.divide(settings.get("insize", _DEFAULT_SIDE), sizes).min(axis=1, keepdims=True)
-        n_anchors = len(V2_ANCHORS if settings["type"] == "YOLOv2" else V3_ANCHORS)
+        usual = V2_ANCHORS if settings["type"] == "YOLOv2" else V3_ANCHORS
+        n_anchors = len(earlier.get("anchors", usual))  # Each has its own rows in the head.
         settings["anchors"] = cluster_anchors(extents * zoom, n_anchors)
 
 
 def cluster_anchors(extents: Array, n_anchors: int) -> list[list[int]]:
     """K-means on the logarithms of heights and widths. The smallest anchor comes first."""
+    if len(extents) > _MAX_CLUSTERED:  # Even steps keep every range of sizes in its proportion.
+        by_size = extents[np.argsort(extents.prod(axis=1), kind="stable")]
+        extents = by_size[np.linspace(0, len(extents) - 1, _MAX_CLUSTERED).astype(int)]
     # Augmentation varies the sizes. This also gives as many points as clusters.
     jitter = np.linspace(-0.2, 0.2, n_anchors)[:, None, None]
     points = (np.log(extents) + jitter).reshape(-1, 2).astype(np.float32)
