@@ -1,19 +1,19 @@
 """Where a detector is right and wrong, at an IoU of 0.5."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from chainercv.utils import bbox_iou, non_maximum_suppression
 
 from chainer_det.boxes import Array
-from chainer_det.metrics.crowds import in_crowd
+from chainer_det.kernels.cpu.boxes import suppress
+from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
 from chainer_det.metrics.truth import Truth
 from chainer_det.samples import Detections
 
 MATCH_IOU = 0.5
 APART_IOU = 0.3  # Boxes that overlap less are taken for different objects.
-FALSE_ALARM, IGNORED = -1, -2  # Ignored: on a difficult box or in a crowd.
+FALSE_ALARM, IGNORED = NO_BOX, -2  # Ignored: on a difficult box or in a crowd.
 
 
 class PrecisionRecall(NamedTuple):
@@ -49,15 +49,22 @@ class Analysis:
     def __init__(
         self, truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int
     ) -> None:
-        self._truths, self._detections, self._n_classes = truths, detections, n_classes
-        self._matches = [_match(truth, found) for truth, found in zip(truths, detections)]
-        everything = Detections.joined(detections)
-        self._label, self._score = everything.label, everything.score
-        self._outcome = np.concatenate(self._matches)
-        self.n_boxes = np.bincount(
-            np.concatenate([truth.label[is_scored(truth)] for truth in truths]),
-            minlength=n_classes,
+        self._n_classes = n_classes
+        self._true, self._found = Boxes.of(truths), Boxes.of(detections)
+        self._label = self._found.label
+        self._score = np.concatenate([found.score for found in detections])
+        self._crowd = np.concatenate([truth.crowd for truth in truths])
+        self._scored = np.concatenate([is_scored(truth) for truth in truths])
+        # Where each image's boxes and detections begin.
+        self._true_starts = np.searchsorted(self._true.image, np.arange(len(truths) + 1))
+        self._starts = np.searchsorted(self._found.image, np.arange(len(truths) + 1))
+        self._order, flagged = np.argsort(-self._score, kind="stable"), ~self._scored
+        (boxes,) = match(
+            self._found, self._true, self._order, [MATCH_IOU], flagged, flagged, self._crowd
         )
+        # Each detection's true box, FALSE_ALARM or IGNORED.
+        self._outcome = np.where(np.append(flagged, False)[boxes], IGNORED, boxes)
+        self.n_boxes = np.bincount(self._true.label[self._scored], minlength=n_classes)
 
     def curve(self, label: int | None = None) -> PrecisionRecall:
         """Of one class, or of all together."""
@@ -88,32 +95,29 @@ class Analysis:
 
     def suspects(self, threshold: float) -> list[Suspect]:
         """One for each object, surest first. Duplicates and loose boxes are the model's faults."""
+        rows = self._false_alarms(threshold)
+        own, other = nearest(self._found.only(rows), self._true, np.ones_like(self._scored))
+        # How sure the model is of each true box's own class. The extra entry is for NO_BOX.
+        agreement = np.append(np.where(self._crowd, np.inf, -np.inf), np.inf)
+        agreement[self._outcome[self._outcome >= 0]] = self._score[self._outcome >= 0]
+        mislabelled = (other.iou >= MATCH_IOU) & (other.iou > own.iou)
+        mislabelled &= self._score[rows] > agreement[other.box]
+        chosen = np.flatnonzero(mislabelled | (np.maximum(own.iou, other.iou) < APART_IOU))
         suspects = []
-        for image, (truth, found) in enumerate(zip(self._truths, self._detections)):
-            matches = self._matches[image]
-            # How sure the model is of each true box's own class.
-            agreement = np.full(len(truth.bbox), -np.inf)
-            agreement[matches[matches >= 0]] = found.score[matches >= 0]
-            own = {}
-            for i in np.flatnonzero((matches == FALSE_ALARM) & (found.score >= threshold)).tolist():
-                score, ious = float(found.score[i]), bbox_iou(found.bbox[[i]], truth.bbox)[0]
-                if ious.max(initial=0) < APART_IOU:
-                    own[i] = Suspect(score, image, i, None)
-                    continue
-                box = int(ious.argmax())
-                disagrees = truth.label[box] != found.label[i] and score > agreement[box]
-                if ious[box] >= MATCH_IOU and disagrees and not truth.crowd[box]:
-                    own[i] = Suspect(score, image, i, box)
-            chosen = np.array(list(own), int)
-            kept = non_maximum_suppression(found.bbox[chosen], APART_IOU, found.score[chosen])
-            suspects += [own[i] for i in chosen[kept].tolist()]
+        for image, places in _by_image(chosen, self._found.image[rows[chosen]]):
+            bbox = self._found.bbox[rows[places]].astype(np.float32)
+            for i in places[suppress(bbox, APART_IOU)]:
+                box = int(other.box[i] - self._true_starts[image]) if mislabelled[i] else None
+                detection = int(rows[i] - self._starts[image])
+                suspects.append(Suspect(float(self._score[rows[i]]), image, detection, box))
         return sorted(suspects, key=lambda suspect: -suspect.score)
 
     def mistakes(self, image: int, threshold: float) -> ImageOutcome:
-        matches, sure = self._matches[image], self._detections[image].score >= threshold
-        missed = np.setdiff1d(np.flatnonzero(is_scored(self._truths[image])), matches[sure])
+        rows = slice(*self._starts[image : image + 2])
+        first, end = self._true_starts[image : image + 2]
+        matches, sure = self._outcome[rows], self._score[rows] >= threshold
         return ImageOutcome(
-            missed,
+            np.setdiff1d(np.flatnonzero(self._scored[first:end]), matches[sure] - first),
             np.flatnonzero(sure & (matches == FALSE_ALARM)),
             np.flatnonzero(sure & (matches >= 0)),
         )
@@ -121,35 +125,31 @@ class Analysis:
     def confusion(self, threshold: float) -> Array:
         """Rows are true classes and columns detected ones. The last of each is the background."""
         counts, background = np.zeros((self._n_classes + 1,) * 2, int), self._n_classes
-        for image, (truth, own) in enumerate(zip(self._truths, self._detections)):
-            bbox, label, score = own.bbox, own.label, own.score
-            missed, false_alarms, hits = self.mistakes(image, threshold)
-            np.add.at(counts, (label[hits], label[hits]), 1)
-            for found in false_alarms[np.argsort(-score[false_alarms])]:
-                ious = bbox_iou(bbox[[found]], truth.bbox[missed])[0]
-                if len(missed) and ious.max() >= MATCH_IOU:
-                    counts[truth.label[missed[ious.argmax()]], label[found]] += 1
-                    missed = np.delete(missed, ious.argmax())
-                else:
-                    counts[background, label[found]] += 1
-            np.add.at(counts, (truth.label[missed], background), 1)
+        hits = (self._outcome >= 0) & (self._score >= threshold)
+        np.add.at(counts, (self._label[hits], self._label[hits]), 1)
+        is_missed = self._scored.copy()
+        is_missed[self._outcome[hits]] = False
+        missed, wrong = self._true.only(is_missed), self._found.only(self._false_alarms(threshold))
+        # What is left is matched again, whatever its class.
+        found, true = (b._replace(label=np.zeros_like(b.label)) for b in (wrong, missed))
+        order, no = np.arange(len(wrong.bbox)), np.zeros(len(missed.bbox), bool)
+        (boxes,) = match(found, true, order, [MATCH_IOU], no, no, no)
+        np.add.at(counts, (np.append(missed.label, background)[boxes], wrong.label), 1)
+        np.add.at(counts, (np.delete(missed.label, boxes[boxes != NO_BOX]), background), 1)
         return counts
+
+    def _false_alarms(self, threshold: float) -> Array:
+        """Surest first."""
+        chosen = (self._outcome == FALSE_ALARM) & (self._score >= threshold)
+        return self._order[chosen[self._order]]
+
+
+def _by_image(rows: Array, images: Array) -> Iterator[tuple[int, Array]]:
+    """Divides `rows` by their `images`, and keeps their order within each."""
+    order = np.argsort(images, kind="stable")
+    distinct, starts = np.unique(images[order], return_index=True)
+    return zip(distinct.tolist(), np.split(rows[order], starts[1:]))
 
 
 def is_scored(truth: Truth) -> Array:
     return ~(truth.difficult | truth.crowd)
-
-
-def _match(truth: Truth, detections: Detections) -> Array:
-    """Each detection's true box, FALSE_ALARM or IGNORED. Higher scores are matched first."""
-    bbox, label, score = detections.bbox, detections.label, detections.score
-    matches, free = np.full(len(bbox), FALSE_ALARM), is_scored(truth)
-    ious = bbox_iou(bbox, truth.bbox) * (label[:, None] == truth.label)
-    on_difficult = ((ious >= MATCH_IOU) & truth.difficult).any(axis=1)
-    matches[on_difficult | in_crowd(truth, detections, MATCH_IOU)] = IGNORED
-    near = np.flatnonzero((ious >= MATCH_IOU).any(axis=1))
-    for found in near[np.argsort(-score[near], kind="stable")]:
-        best = (ious[found] * free).argmax()
-        if free[best] and ious[found, best] >= MATCH_IOU:
-            matches[found], free[best] = best, False
-    return matches

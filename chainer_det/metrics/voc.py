@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from chainercv.evaluations import calc_detection_voc_ap, calc_detection_voc_prec_rec
-from chainercv.utils import bbox_iou
+from chainercv.evaluations import calc_detection_voc_ap
 
-from chainer_det.metrics.crowds import in_crowd
+from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
+from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class
 from chainer_det.metrics.truth import Truth
-from chainer_det.samples import Detections, as_chainercv
+from chainer_det.samples import Detections
 
 
 def voc_average_precision(
@@ -22,36 +22,43 @@ def voc_average_precision(
 
     Difficult boxes follow VOC's rule, and crowds COCO's.
     """
-    ap = np.full(n_classes, np.nan)
-    if any((~truth.crowd).any() for truth in truths):
-        detections = [_without_excused(*pair, iou_thresh) for pair in zip(truths, detections)]
-        with np.errstate(invalid="ignore"):
-            curves = calc_detection_voc_prec_rec(
-                *as_chainercv(detections),
-                [truth.bbox[~truth.crowd] for truth in truths],
-                [truth.label[~truth.crowd] for truth in truths],
-                [truth.difficult[~truth.crowd] for truth in truths],
-                iou_thresh,
-            )
-        scored = calc_detection_voc_ap(*curves, use_07_metric)
-        ap[: len(scored)] = scored
-    return ap
+    true, found = Boxes.of(truths), Boxes.of(detections)
+    crowd = np.concatenate([truth.crowd for truth in truths])
+    difficult = np.concatenate([truth.difficult for truth in truths])
+    score = np.concatenate([own.score for own in detections])
+    # Equal scores fall as in ChainerCV, which sorts each image's class, and then each class.
+    group = found.group
+    grouped = np.argsort(group, kind="stable")
+    groups = np.split(grouped, np.flatnonzero(np.diff(group[grouped])) + 1)
+    order = np.concatenate([_best_first(rows, score) for rows in groups])
+
+    own, _ = nearest(_inclusive(found), _inclusive(true), ~crowd)
+    near = order[((own.box != NO_BOX) & (own.iou >= iou_thresh))[order]]
+    # `order` goes image by image, so the first detection on a box is the surest.
+    surest = near[np.unique(own.box[near], return_index=True)[1]]
+    crowds, every = true.only(crowd), np.ones(crowd.sum(), bool)
+    (in_crowd,) = match(found, crowds, order, [iou_thresh], every, every, every) != NO_BOX
+    outcome = np.where(in_crowd, UNCOUNTED, FALSE)
+    outcome[surest] = HIT
+    outcome[near[difficult[own.box[near]]]] = UNCOUNTED
+
+    n_boxes = np.bincount(true.label[~(crowd | difficult)], minlength=n_classes)
+    precisions, recalls = [], []
+    for rows, n in zip(by_class(order, found.label, n_classes), n_boxes):
+        ranked = outcome[_best_first(rows, score)]
+        n_hits = np.cumsum(ranked[ranked != UNCOUNTED])
+        precisions.append(n_hits / np.arange(1, len(n_hits) + 1))
+        recalls.append(n_hits / n if n else None)
+    return calc_detection_voc_ap(precisions, recalls, use_07_metric)
 
 
-def _without_excused(truth: Truth, detections: Detections, iou_thresh: float) -> Detections:
-    """Drop the detections that lie in a crowd, except those that VOC's matching makes hits."""
-    if not truth.crowd.any():
-        return detections
-    bbox, label, score = detections.bbox, detections.label, detections.score
-    keep = ~in_crowd(truth, detections, iou_thresh)
-    inclusive = np.array([0, 0, 1, 1])  # VOC counts the last row and column as inside.
-    ious = bbox_iou(bbox + inclusive, truth.bbox + inclusive)
-    ious[(label[:, None] != truth.label) | truth.crowd] = -1
-    matched = np.flatnonzero(ious.max(axis=1) >= iou_thresh)
-    matched = matched[np.argsort(-score[matched], kind="stable")]
-    _, surest = np.unique(ious[matched].argmax(axis=1), return_index=True)
-    keep[matched[surest]] = True
-    return detections.only(keep)
+def _best_first(rows: np.ndarray, score: np.ndarray) -> np.ndarray:
+    return rows[score[rows].argsort()[::-1]]
+
+
+def _inclusive(boxes: Boxes) -> Boxes:
+    """VOC counts the last row and column as inside."""
+    return boxes._replace(bbox=boxes.bbox + np.array([0, 0, 1, 1]))
 
 
 def mean_of_known(values: np.ndarray) -> float:

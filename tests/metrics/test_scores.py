@@ -1,11 +1,15 @@
 import contextlib
 import io
 import json
+import tracemalloc
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import hotcoco
 import numpy as np
 import pytest
+from chainercv.evaluations import eval_detection_voc
 from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools.coco import COCO as Reference
@@ -15,7 +19,7 @@ from chainer_det.data import COCO, Record
 from chainer_det.metrics.analysis import Analysis
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
-from chainer_det.samples import Detections
+from chainer_det.samples import Detections, as_chainercv
 from tests.support import SHARED, needs_shared
 
 NOTHING = Detections(np.empty((0, 4), "f"), np.empty(0, "i"), np.empty(0, "f"))
@@ -53,34 +57,104 @@ def test_without_detections_or_without_boxes():
     assert np.isnan(voc_average_precision([truth([], [])], [NOTHING], 1)).all()
 
 
-@given(st.integers(0, 999))
-def test_coco_scores_are_pycocotools(seed):
+def coco_problem(seed, crowd_share):
+    """Has equal scores, wrong classes, and for some seeds more detections than COCO counts."""
     rng = np.random.default_rng(seed)
     truths, found, boxes, results = [], [], [], []
     for image in range(4):
         n = rng.integers(0 if image else 1, 6)
         xywh = np.hstack([rng.integers(0, 99, (n, 2)), rng.integers(9, 150, (n, 2))])
-        label, crowd = rng.integers(3, size=n), rng.random(n) < 0.2
-        near = xywh.repeat(3, 0) + rng.integers(-6, 7, (3 * n, 4))
-        score = rng.integers(1, 9, 3 * n) / 8
+        label, crowd = rng.integers(3, size=n), rng.random(n) < crowd_share
+        repeats = rng.integers(0 if image else 1, 150 if seed % 8 == image == 0 else 4, n)
+        near = xywh.repeat(repeats, 0) + rng.integers(-6, 7, (repeats.sum(), 4))
+        near[::3, :2] += rng.integers(-40, 40, near[::3, :2].shape)
+        score = rng.integers(1, 9, len(near)) / 8
+        guess = (label.repeat(repeats) + (rng.random(len(near)) < 0.2)) % 3
         corners = [
             np.hstack([b[:, 1::-1], b[:, 1::-1] + b[:, :1:-1]]).astype("f") for b in (xywh, near)
         ]
         truths.append(truth(corners[0], label, crowd=crowd))
-        found.append(Detections(corners[1], label.repeat(3), score))
+        found.append(Detections(corners[1], guess, score))
         for box, category, is_crowd in zip(xywh.tolist(), label.tolist(), crowd.tolist()):
             boxes.append(dict(id=len(boxes) + 1, image_id=image, category_id=category, bbox=box))
             boxes[-1].update(iscrowd=is_crowd, area=box[2] * box[3])
-        for box, category, value in zip(near.tolist(), label.repeat(3).tolist(), score):
+        for box, category, value in zip(near.tolist(), guess.tolist(), score):
             results.append(dict(image_id=image, category_id=category, bbox=box, score=value))
+    ids = [{"id": i, "name": str(i), "width": 500, "height": 500} for i in range(4)]
+    return truths, found, {"images": ids, "categories": ids, "annotations": boxes}, results
+
+
+@given(st.integers(0, 999))
+def test_coco_scores_are_pycocotools(seed):
+    truths, found, content, results = coco_problem(seed, crowd_share=0.2)
     with contextlib.redirect_stdout(io.StringIO()):
-        reference, ids = Reference(), [{"id": i} for i in range(4)]
-        reference.dataset = {"images": ids, "categories": ids, "annotations": boxes}
+        reference = Reference()
+        reference.dataset = content
         reference.createIndex()
         evaluation = COCOeval(reference, reference.loadRes(results), "bbox")
         evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
     ours = np.nan_to_num(list(coco_scores(truths, found, 4).summary.values()), nan=-1)
     np.testing.assert_allclose(ours, evaluation.stats, atol=1e-9)
+
+
+@given(st.integers(0, 999))
+def test_the_kinds_of_error_are_hotcocos(seed):
+    """Without crowds, which hotcoco takes for neighbours and TIDE does not."""
+    truths, found, content, results = coco_problem(seed, crowd_share=0)
+    for row, score in zip(results, np.random.default_rng(seed).random(len(results))):
+        row["score"] = score
+    found = [
+        replace(own, score=np.array([row["score"] for row in results if row["image_id"] == image]))
+        for image, own in enumerate(found)
+    ]
+    reference = hotcoco.COCO(content)
+    evaluation = hotcoco.COCOeval(reference, reference.load_res(results), "bbox")
+    evaluation.params.max_dets = [1, 10, 10_000]
+    evaluation.evaluate()
+    tide = evaluation.tide_errors()
+    expected = [
+        (tide["counts"][k], tide["delta_ap"][k])
+        for k in ("Cls", "Loc", "Both", "Dupe", "Bkg", "Miss")
+    ]
+    ours = coco_scores(truths, found, 4, with_errors=True).errors
+    np.testing.assert_allclose(list(ours.values()), expected, atol=1e-9)
+
+
+@given(st.integers(0, 999), st.booleans(), st.sampled_from([0.3, 0.5, 0.75]))
+def test_voc_scores_are_chainercvs(seed, use_07_metric, iou_thresh):
+    truths, found, _, _ = coco_problem(seed, crowd_share=0.2)
+    truths = [replace(t, difficult=t.crowd, crowd=t.difficult) for t in truths]
+    columns = zip(*((t.bbox, t.label, t.difficult) for t in truths))
+    with np.errstate(invalid="ignore"), warnings.catch_warnings(action="ignore"):
+        expected = eval_detection_voc(*as_chainercv(found), *columns, iou_thresh, use_07_metric)[
+            "ap"
+        ]
+    ours = voc_average_precision(truths, found, 4, use_07_metric, iou_thresh)
+    np.testing.assert_allclose(ours[: len(expected)], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("side", [6000, 20], ids=["mosaic", "heap"])
+def test_memory_does_not_grow_with_detections_times_boxes(side):
+    def score(n):
+        rng = np.random.default_rng(0)
+        bbox = np.tile(rng.uniform(0, side, (n, 2)), 2) + np.array([0, 0, 40, 40])
+        truths = [
+            truth(bbox, [0] * n, crowd=np.arange(n) % 9 == 1, difficult=np.arange(n) % 9 == 2)
+        ]
+        near = np.float32(bbox.repeat(3, 0) + rng.normal(0, 4, (3 * n, 4)))
+        found = [Detections(near, np.zeros(3 * n, "i"), np.float32(rng.random(3 * n)))]
+        analysis = Analysis(truths, found, 1)
+        analysis.suspects(0), analysis.mistakes(0, 0), analysis.best_f1()
+        assert analysis.confusion(0)[0].sum() == analysis.n_boxes[0]
+        assert voc_average_precision(truths, found, 1)[0] > 0.1
+        assert coco_scores(truths, found, 1, with_errors=True).unlimited["ap50_all"] > 0.1
+
+    score(9)  # Loads the kernels.
+    tracemalloc.start()
+    score(1200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1200 * 3600 / 2  # Half a byte for each pair.
 
 
 @needs_shared

@@ -1,0 +1,24 @@
+"""COCO's average precision, from detections that are already matched."""
+
+import numpy as np
+
+from chainer_det.boxes import Array
+
+HIT, FALSE, UNCOUNTED = 1, 0, -1  # The outcomes of a detection.
+_RECALLS = np.linspace(0, 1, 101)
+
+
+def by_class(order: Array, label: Array, n_classes: int) -> list[Array]:
+    """Divides a ranking of detections into one for each class."""
+    grouped = order[np.argsort(label[order], kind="stable")]
+    return np.split(grouped, np.searchsorted(label[grouped], np.arange(n_classes + 1)))[1:-1]
+
+
+def average_precision(outcome: Array, n_boxes: int) -> float:
+    """`outcome` holds one class's detections, best first. NaN if the class has no boxes."""
+    if not n_boxes:
+        return np.nan
+    ranks = np.flatnonzero(outcome[outcome != UNCOUNTED]) + 1
+    n_hits = np.arange(1, len(ranks) + 1)
+    envelope = np.maximum.accumulate(np.append(n_hits / ranks, 0)[::-1])[::-1]
+    return envelope[np.searchsorted(n_hits / n_boxes, _RECALLS)].mean()
