@@ -9,7 +9,7 @@ INSTALL_INPUTS := pyproject.toml setup.py $(wildcard build_support/*.py)
 demo: .venv/.installed
 	$(BIN)/chainer-det train quickstart
 
-test: lint
+test: lint .venv-importers/.installed
 	$(BIN)/pytest -n 2
 
 # What can be checked of the GPU code without a GPU. Downloads about 2 GB.
@@ -40,3 +40,9 @@ $(BIN)/python:
 .venv/.installed-dev: $(INSTALL_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev,mpi]"
 	touch $@ .venv/.installed
+
+# The tests import written datasets into these. Datumaro would downgrade OpenCV and Pillow in .venv.
+.venv-importers/.installed:
+	$(PYTHON) -m venv .venv-importers
+	.venv-importers/bin/python -m pip install --quiet "datumaro>=1.13.12" "supervision>=0.34.1"
+	touch $@

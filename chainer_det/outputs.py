@@ -15,12 +15,12 @@ import os
 import stat
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from chainer_det.errors import RunError, UserError, listing
-from chainer_det.files import atomic_write, partial_name
+from chainer_det.files import PARTIAL_SUFFIX, atomic_write, partial_name
 
 MANIFEST = ".chainer_det_outputs"
 MAX_NAME_BYTES = 255
@@ -41,6 +41,7 @@ class Outputs:
         self._claimed: set[str] = set()
         self._last_number: dict[Path, int] = {}
         self._avoided: list[Path] = []
+        self.staged: list[Path] = []
 
     def claim(self, path: Path) -> None:
         """Raise `UserError` unless `path` can be written and is free or this command's own."""
@@ -101,10 +102,9 @@ class Outputs:
         self._writable.add(folder)
 
     def is_own(self, path: Path) -> bool:
-        """Whether `path` is a file or a link that this command wrote, unchanged since."""
+        """Whether `path` is a file that this command wrote, unchanged since."""
         try:
-            mode = path.lstat().st_mode
-            if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+            if not stat.S_ISREG(path.lstat().st_mode):
                 return False
             versions = self._manifest(path.parent).get(path.name, ())
             return bool(versions) and (self._command, _digest(path)) in versions
@@ -123,21 +123,41 @@ class Outputs:
         with self.open(path, sync) as file:
             file.write(content)
 
-    def write_one_of_many(self, path: Path, content: bytes) -> None:
-        """As `write`, but keeps nothing in memory, so this object cannot replace it again."""
-        self.write(path, content, sync=False)
-        del self._manifest(path.parent)[path.name]
-
-    def link(self, path: Path, target: Path) -> None:
-        """A relative symbolic link, so that the two can be moved together."""
-        partial = partial_name(path)
+    @contextlib.contextmanager
+    def stage(self, path: Path) -> Iterator[BinaryIO]:
+        """As `open`, but the file stays hidden until `commit`, which then needs no disk space."""
+        self.staged.append(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial.unlink(missing_ok=True)
-            partial.symlink_to(os.path.relpath(target, path.parent.resolve()))
+            with open(partial_name(path), "wb") as file:
+                yield file
+            self._list(path, _digest(partial_name(path)))
         except OSError as error:
-            raise RunError(f"cannot make the link {path}: {error.strerror}") from error
-        self.move_in(partial, path)
+            raise RunError(f"cannot write {path}: {error.strerror}") from error
+
+    def commit(self, parts: Sequence[Path]) -> None:
+        """Replace all that `parts` hold, as in `claim_all`, with the staged files, last first."""
+        earlier = [file for part in parts for file in _files_in(part) if os.path.lexists(file)]
+        for file in earlier:
+            self._require_unchanged(file)
+        try:
+            for file in earlier:
+                file.unlink()
+            while self.staged:
+                os.replace(partial_name(self.staged[-1]), self.staged[-1])
+                self.staged.pop()
+            for part in parts:  # A killed command leaves its staged files behind.
+                for file in part.glob(f".*{PARTIAL_SUFFIX}"):
+                    file.unlink()
+        except OSError as error:
+            raise RunError(f"cannot replace {error.filename}: {error.strerror}") from error
+
+    def discard(self, start: int = 0) -> None:
+        """Delete the staged files from this position on."""
+        for path in self.staged[start:]:
+            with contextlib.suppress(OSError):
+                partial_name(path).unlink()
+        del self.staged[start:]
 
     def move_in(self, finished: Path, path: Path) -> None:
         """Rename a whole file that a library has written in the same folder."""
@@ -153,14 +173,6 @@ class Outputs:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def remove_all_own(self, path: Path) -> None:
-        """Delete what this command wrote earlier at a path that `claim_all` was given."""
-        for file in filter(self.is_own, _files_in(path)):
-            try:
-                file.unlink()
-            except OSError as error:
-                raise RunError(f"cannot replace {file}: {error.strerror}") from error
-
     def _may_write(self, path: Path) -> bool:
         try:
             path.lstat()
@@ -170,16 +182,20 @@ class Outputs:
             raise UserError(f"cannot write {path}: {error.strerror}") from error
         return self.is_own(path)
 
-    def _record(self, finished: Path, path: Path) -> None:
+    def _require_unchanged(self, path: Path) -> None:
         if not self._may_write(path):
             raise RunError(f"cannot write {path}: something else has written it in the meantime")
-        version = (self._command, _digest(finished))
-        versions = self._manifest(path.parent)[path.name]
-        if version not in versions:
+
+    def _record(self, finished: Path, path: Path) -> None:
+        self._require_unchanged(path)
+        self._list(path, digest := _digest(finished))
+        self._manifest(path.parent)[path.name].add((self._command, digest))
+
+    def _list(self, path: Path, digest: str) -> None:
+        if (self._command, digest) not in self._manifest(path.parent).get(path.name, ()):
             with open(path.with_name(MANIFEST), "a", encoding="ascii") as manifest:
                 # The line break comes first, to end a line that a full disk has cut short.
-                manifest.write("\n" + json.dumps([path.name, *version]))
-            versions.add(version)
+                manifest.write("\n" + json.dumps([path.name, self._command, digest]))
 
     def _manifest(self, folder: Path) -> _Manifest:
         if folder not in self._manifests:
@@ -206,7 +222,5 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def _digest(path: Path) -> str:
-    if path.is_symlink():
-        return f"link to {os.readlink(path)}"
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

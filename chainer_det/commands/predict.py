@@ -2,20 +2,14 @@
 
 import argparse
 import contextlib
-import os
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from chainer_det.commands import shared
 from chainer_det.errors import UserError
 
-if TYPE_CHECKING:
-    from chainer_det.inference.writers import DatasetWriter
-    from chainer_det.outputs import Outputs
-
-DRAWN = "drawn"  # In a dataset, the pictures are kept apart from the images.
+MASKS = "masks"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("coco", "voc", "yolo", "csv", "labelme"),
         help="also write a dataset, to correct in a labelling tool and train on",
     )
+    parser.add_argument(
+        "--pictures",
+        metavar="DIR",
+        type=Path,
+        help="where pictures and masks go: by default --out, and with --format nowhere",
+    )
     parser.add_argument("--no-pictures", action="store_true", help="draw nothing")
     shared.add_insize(parser)
     shared.add_tile(parser)
@@ -39,23 +39,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from chainer_det.inference import results
     from chainer_det.inference.detector import load_detector
-    from chainer_det.inference.prediction import MASKS, Prediction
+    from chainer_det.inference.prediction import Prediction
     from chainer_det.inference.prediction_files import find_media, plan_pictures
     from chainer_det.inference.thresholds import require_valid
+    from chainer_det.inference.writers import claim_dataset
     from chainer_det.outputs import Outputs
 
     require_valid(args.threshold, "--threshold")
     outputs, results_path = Outputs("predict"), args.out / results.FILENAME
     outputs.claim(results_path)
-    names = find_media(args.inputs, args.out, outputs)
-    dataset = _dataset_writer(args, outputs, list(names)) if args.format else None
-    drawn = args.out / DRAWN if dataset else args.out
-    pictures = {} if args.no_pictures else plan_pictures(names, drawn, outputs)
+    drawn = args.pictures or (None if args.format else args.out)
+    if args.format and drawn and drawn.resolve().is_relative_to(args.out.resolve()):
+        raise UserError(
+            f"--pictures {drawn} lies in the dataset, where labelling tools would take the "
+            f"pictures for its images; choose a folder outside {args.out}"
+        )
+    names = find_media(args.inputs, {"--out": args.out, "--pictures": drawn or args.out}, outputs)
+    dataset = claim_dataset(args.format, args.out, outputs, names) if args.format else None
+    pictures = plan_pictures(names, drawn, outputs) if drawn and not args.no_pictures else {}
+    masks = drawn / MASKS if drawn else None
     detector = load_detector(args.run, args.weights, args.device, args.tile, args.insize)
     detector.require_predictor()
     threshold = detector.threshold(args.threshold)
     print(threshold, flush=True)
-    prediction = Prediction(detector, threshold.value, outputs, pictures, dataset)
+    prediction = Prediction(detector, threshold.value, outputs, pictures, masks, dataset)
     prediction.run(names, results_path)
 
     skipped = f" ({prediction.n_unreadable} could not be read)" if prediction.n_unreadable else ""
@@ -63,14 +70,15 @@ def run(args: argparse.Namespace) -> int:
     done = "Segmented" if only_masks else f"Found {prediction.n_objects} objects in"
     summary = f"{done} {prediction.n_images} images{skipped}. "
     if dataset:
-        summary += f"{args.out} is a dataset in the {args.format} format"
-        summary += f", and the pictures are in {drawn}." if pictures else "."
+        summary += f"{args.out} is a dataset in the {args.format} format."
     else:
-        summary += (
-            f"The pictures are beside {results_path}." if pictures else f"See {results_path}."
-        )
+        summary += f"See {results_path}."
+    if pictures:
+        summary += f" The pictures are in {drawn}."
+    elif not drawn and not args.no_pictures:
+        summary += " Add --pictures DIR for pictures and any masks."
     if prediction.n_masks:
-        summary += f" The masks are in {args.out / MASKS}."
+        summary += f" The masks are in {masks}."
     if not prediction.stop.signal:
         print(summary)
         return 0
@@ -78,18 +86,3 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.suppress(OSError):  # The terminal or the pipe may be gone.
         print(f"Stopped by {name}; what was finished is kept. {summary}", file=sys.stderr)
     return 128 + prediction.stop.signal
-
-
-def _dataset_writer(
-    args: argparse.Namespace, outputs: "Outputs", files: list[Path]
-) -> "DatasetWriter":
-    from chainer_det.inference.writers import WRITERS
-
-    present = os.listdir(args.out) if args.out.is_dir() else []
-    for name, writer in WRITERS.items():
-        if name != args.format and writer.annotations in present:
-            raise UserError(
-                f"{args.out / writer.annotations} exists, and a folder holds only one dataset; "
-                "choose another --out"
-            )
-    return WRITERS[args.format](args.out, outputs, files)

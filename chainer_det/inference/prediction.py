@@ -27,7 +27,6 @@ from chainer_det.training.evaluators.base import BATCH_SIZE
 
 T = TypeVar("T")
 
-MASKS = "masks"
 _MAX_BATCH_BYTES = 30_000_000
 
 logger = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ logger = logging.getLogger(__name__)
 class Prediction:
     """One run of `predict`. Each image and each frame gets the next id.
 
-    `pictures` has the path for each file that is to be drawn.
+    `pictures` has the path for each file that is to be drawn, and `masks` is the masks' folder.
     """
 
     def __init__(
@@ -45,10 +44,11 @@ class Prediction:
         threshold: float,
         outputs: Outputs,
         pictures: Mapping[Path, Path],
+        masks: Path | None,
         dataset: DatasetWriter | None = None,
     ) -> None:
         self._detector, self._threshold, self._outputs = detector, threshold, outputs
-        self._pictures, self._dataset = pictures, dataset
+        self._pictures, self._masks, self._dataset = pictures, masks, dataset
         self.n_images = self.n_objects = self.n_masks = self.n_unreadable = 0
         self.stop = StopRequest("batch")
 
@@ -57,7 +57,7 @@ class Prediction:
 
         `names` are those of `find_media`. If no image was finished, earlier files stay as they are.
         """
-        self._masks = {file: results_path.parent / MASKS / name for file, name in names.items()}
+        self._names = names
         failure: BaseException | None = None
         with (
             self.stop.listening(),
@@ -86,8 +86,7 @@ class Prediction:
         """Returns what ended the work early, once the dataset of the finished images is whole."""
         with contextlib.ExitStack() as stack:
             if self._dataset:
-                names, rule = self._detector.label_names, self._detector.image_rule
-                stack.enter_context(self._dataset.writing(names, rule))
+                stack.enter_context(self._dataset.writing(self._detector.label_names))
             try:
                 self._detect_in_images([file for file in files if not is_video(file)])
                 for file in filter(is_video, files):
@@ -152,11 +151,11 @@ class Prediction:
     def _record(
         self, file: Path, pixels: np.ndarray, found: Detections, frame: int | None = None
     ) -> None:
-        if found.mask is not None:
-            stem = self._masks[file].with_suffix("")
-            path = self._masks[file] if frame is None else stem / f"{frame:06}"
+        if found.mask is not None and self._masks:
+            path = self._masks / self._names[file]
+            path = path if frame is None else path.with_suffix("") / f"{frame:06}"
             path = self._outputs.claim_free_name(path.with_suffix(".png"))
-            self._outputs.write_one_of_many(path, _encode_mask(found.mask))
+            self._outputs.write(path, _encode_mask(found.mask), sync=False)
             self.n_masks += 1
         if self._dataset:
             self._dataset.add(file, pixels, found, frame)

@@ -4,7 +4,7 @@ import logging
 import mimetypes
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from chainer_det.data.formats.parsing.finding_files import files_under
@@ -23,16 +23,24 @@ _OTHER_MEDIA = (
 logger = logging.getLogger(__name__)
 
 
-def find_media(inputs: Sequence[Path], out: Path, outputs: Outputs) -> dict[Path, str]:
-    """Each image or video, and its name relative to the input that it was found in."""
+def find_media(
+    inputs: Sequence[Path], targets: Mapping[str, Path], outputs: Outputs
+) -> dict[Path, str]:
+    """Each image or video, and its name relative to the input that it was found in.
+
+    `targets` are the folders that will be written, by their option.
+    """
     names: dict[Path, str] = {}
     for path in inputs:
         if not os.path.exists(path):
             raise UserError(f"{path}: no such file or folder")
-        if (path if path.is_dir() else path.parent).resolve() == out.resolve():
-            raise UserError(f"--out {out} holds the images themselves; choose another folder")
+        for option, out in targets.items():
+            if (path if path.is_dir() else path.parent).resolve() == out.resolve():
+                raise UserError(
+                    f"{option} {out} holds the images themselves; choose another folder"
+                )
         if path.is_dir():
-            names |= {path / name: name for name in _media_under(path, out, outputs)}
+            names |= {path / name: name for name in _media_under(path, targets.values(), outputs)}
         else:
             names[path] = path.name
     if not names:
@@ -52,16 +60,15 @@ def plan_pictures(names: Mapping[Path, str], out: Path, outputs: Outputs) -> dic
     return pictures
 
 
-def _media_under(folder: Path, out: Path, outputs: Outputs) -> Iterator[str]:
-    """Relative paths, without the pictures that an earlier `predict` drew into `out`."""
-    real_out = out.resolve()
-    is_inside_out = folder.resolve().is_relative_to(real_out)
+def _media_under(folder: Path, targets: Iterable[Path], outputs: Outputs) -> Iterator[str]:
+    """Relative paths, without the images that an earlier `predict` wrote into `targets`."""
+    outs = [out for out in map(Path.resolve, targets) if not folder.resolve().is_relative_to(out)]
     unsupported = defaultdict(list)
     for name in files_under(folder, ("",)):
         file = folder / name
         suffix = file.suffix.lower()
         if suffix in SUFFIXES or suffix in VIDEO_SUFFIXES:
-            is_in_out = not is_inside_out and file.parent.resolve().is_relative_to(real_out)
+            is_in_out = any(map(file.parent.resolve().is_relative_to, outs))
             if not (is_in_out and outputs.is_own(file)):
                 yield name
         elif _is_media(suffix):

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import itertools
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from chainer_det.boxes import Array, Size
 from chainer_det.data import images
 from chainer_det.data.formats.parsing.finding_files import fold
 from chainer_det.drawing.boxes import encode_picture
-from chainer_det.errors import UserError
+from chainer_det.errors import RunError, UserError
 from chainer_det.outputs import Outputs
 from chainer_det.samples import Detections
 
 CLASS_LIST = "classes.txt"
+_PORTABLE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 _MAX_STEM_BYTES = 200  # Leaves room for a number and a suffix.
 
 
@@ -37,24 +39,31 @@ class Labelled(NamedTuple):
     size: Size
     boxes: list[Box]
 
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
 
 class DatasetWriter(abc.ABC):
-    """Claims its files when it is made. Call `add` inside `with writer.writing()`."""
+    """Claim its `parts` before the work, and call `add` inside `with writer.writing()`."""
 
-    annotations: str  # The file or the folder that holds them.
-    image_folder = "frames"  # For links, and for images that have no file of their own.
-    uses_links = False  # Or else relative paths, to reach the original images.
+    annotations: str  # The folder that holds them, or the file.
+    image_folder = "images"
+    # Datumaro and supervision refuse a path or a link that leaves the folder.
+    copies_images = True
+    more_parts: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, outputs: Outputs, inputs: Iterable[Path]) -> None:
         self._folder, self._outputs = folder, outputs
         self._stems = _unique_stems(inputs)
         self._taken = set(map(fold, self._stems.values()))
-        self._parts = [folder / self.annotations, folder / self.image_folder]
+        names = {self.annotations, self.image_folder, *self.more_parts, *self._descriptions(())}
+        self.parts = [folder / name for name in sorted(names)]
+        real_parts = [part.resolve() for part in self.parts]
         for file in self._stems:
-            if any(file.parent.resolve().is_relative_to(part.resolve()) for part in self._parts):
+            places = (file.parent.resolve(), file.resolve())
+            if any(place.is_relative_to(part) for place in places for part in real_parts):
                 raise UserError(f"{file} lies where the dataset would go; choose another --out")
-        for part in (*self._parts, *map(folder.joinpath, self._descriptions(()))):
-            outputs.claim_all(part)
 
     @abc.abstractmethod
     def _write(self, image: Labelled) -> None: ...
@@ -69,71 +78,71 @@ class DatasetWriter(abc.ABC):
         yield
 
     @contextlib.contextmanager
-    def writing(self, label_names: Sequence[str], rule: images.ImageRule) -> Iterator[None]:
-        """An earlier dataset in the folder is removed when the first image is added."""
-        self._label_names, self._rule, self._is_started = label_names, rule, False
+    def writing(self, label_names: Sequence[str]) -> Iterator[None]:
+        """Replaces an earlier dataset at the end, unless nothing was added or a write failed."""
+        self._label_names, self._is_empty = label_names, True
         self._failure: Exception | None = None
-        with contextlib.ExitStack() as self._open_files:
-            yield
-            if self._failure:  # The file for all images may end in half a line, so it is dropped.
-                raise self._failure
+        try:
+            for name, text in self._descriptions(label_names).items():
+                self._write_file(name, text.encode())
+            with self._opened():
+                yield
+                if self._failure:
+                    raise self._failure
+            if not self._is_empty:
+                self._outputs.commit(self.parts)
+        finally:
+            self._outputs.discard()
 
     def add(self, file: Path, pixels: Array, found: Detections, frame: int | None = None) -> None:
         if file not in self._stems:
             return
-        if not self._is_started:
-            self._start()
         stem = self._stems[file]
         if frame is not None:
             stem = _free_stem(f"{stem}_{frame:06}", self._taken)
-        path, is_stored = self._image_path(file, stem, pixels, is_frame=frame is not None)
+        size = (pixels.shape[0], pixels.shape[1])
+        found = found.clipped(size)
         corners = found.bbox[:, [1, 0, 3, 2]].astype(float).round(3).tolist()
         boxes = [
             Box(label, self._label_names[label], xyxy, round(score, 6))
             for label, xyxy, score in zip(found.label.tolist(), corners, found.score.tolist())
         ]
+        n_staged = len(self._outputs.staged)
         try:
-            self._write(Labelled(stem, path, (pixels.shape[0], pixels.shape[1]), boxes))
+            path = self._store(file, stem, pixels, is_frame=frame is not None)
+            self._write(Labelled(stem, path, size, boxes))
         except BaseException as error:
-            if isinstance(error, OSError):
+            if isinstance(error, OSError | RunError):
                 self._failure = error
-            if is_stored:  # Without its labels, it would pass for an image without objects.
-                (self._folder / path).unlink()
+            # Without its labels, the image would pass for one without objects.
+            self._outputs.discard(n_staged)
             raise
+        self._is_empty = False
 
-    def _start(self) -> None:
-        self._is_started = True
-        for part in self._parts:
-            self._outputs.remove_all_own(part)
-        for name, text in self._descriptions(self._label_names).items():
-            self._outputs.write(self._folder / name, text.encode())
-        self._open_files.enter_context(self._opened())
+    def _write_file(self, name: str, content: bytes) -> None:
+        with self._outputs.stage(self._folder / name) as file:
+            file.write(content)
 
-    def _write_annotation(self, name: str, content: bytes) -> None:
-        self._outputs.write_one_of_many(self._folder / self.annotations / name, content)
-
-    def _image_path(self, file: Path, stem: str, pixels: Array, is_frame: bool) -> tuple[str, bool]:
-        """The path for the annotation, and whether a file or a link was made for it."""
-        if is_frame or _is_read_sideways(file, self._rule):
-            suffix = ".png" if file.suffix.lower() == ".png" else ".jpg"
+    def _store(self, file: Path, stem: str, pixels: Array, is_frame: bool) -> str:
+        """Puts the image into the dataset, and returns its path from the dataset's folder."""
+        suffix = file.suffix.lower()
+        if is_frame or suffix not in _PORTABLE_SUFFIXES or _has_rotation_tag(file):
+            suffix = ".jpg" if is_frame or suffix in (".jpg", ".jpeg") else ".png"
             path = f"{self.image_folder}/{stem}{suffix}"
-            content = encode_picture(Image.fromarray(pixels), suffix)
-            self._outputs.write_one_of_many(self._folder / path, content)
-            return path, True
-        original = file.parent.resolve() / file.name
-        path = os.path.relpath(original, self._folder.resolve())
-        if not self.uses_links and path == _plain(path):
-            return path, False
-        suffix = file.suffix if images.is_image_name(stem + file.suffix) else ".jpg"
-        path = f"{self.image_folder}/{stem}{suffix}"
-        self._outputs.link(self._folder / path, original)
-        return path, True
+            self._write_file(path, encode_picture(Image.fromarray(pixels), suffix))
+            return path
+        path = os.path.relpath(file.parent.resolve() / file.name, self._folder.resolve())
+        if self.copies_images or path != _plain(path):
+            path = f"{self.image_folder}/{stem}{file.suffix}"
+            with self._outputs.stage(self._folder / path) as copy, open(file, "rb") as original:
+                shutil.copyfileobj(original, copy)
+        return path
 
 
-def _is_read_sideways(file: Path, rule: images.ImageRule) -> bool:
-    """Whether the run ignores an EXIF rotation that other readers would apply to the original."""
+def _has_rotation_tag(file: Path) -> bool:
+    """Some tools apply EXIF's rotation and others do not, so no boxes would fit in all."""
     with images.opened(file) as image:
-        return images.orientation_of(image) in range(2, 9) and not images.is_turned_by(image, rule)
+        return images.orientation_of(image) in range(2, 9)
 
 
 def _unique_stems(inputs: Iterable[Path]) -> dict[Path, str]:
@@ -144,7 +153,7 @@ def _unique_stems(inputs: Iterable[Path]) -> dict[Path, str]:
     counters: dict[str, Iterator[int]] = {}
     for file in files:
         stem = _plain(file.stem).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
-        stem = stem.lstrip(". ") or "image"
+        stem = stem.lstrip(". #").rstrip() or "image"  # In VOC's lists, `#` starts a comment.
         numbers = counters.setdefault(fold(stem), itertools.count(2))
         stems[file] = _free_stem(stem, taken, numbers)
         taken.add(fold(stems[file]))

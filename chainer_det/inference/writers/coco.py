@@ -9,13 +9,13 @@ import msgspec
 
 from chainer_det.inference.writers.base import DatasetWriter, Labelled
 
+_FILE = "instances_default.json"  # Datumaro takes the task and the subset from this name.
+
 
 class COCOWriter(DatasetWriter):
     """Images have the ids of `detections.json`. Categories count from 1, as CVAT needs."""
 
-    annotations = "annotations.json"
-    image_folder = "images"
-    uses_links = True  # Importers refuse a path that leaves the folder.
+    annotations = "annotations"
 
     def _descriptions(self, label_names: Sequence[str]) -> dict[str, str]:
         return {}
@@ -29,7 +29,7 @@ class COCOWriter(DatasetWriter):
         ]
         # The boxes wait on the disk until the list of images is complete.
         with (
-            self._outputs.open(self._folder / self.annotations) as self._file,
+            self._outputs.stage(self._folder / self.annotations / _FILE) as self._file,
             tempfile.TemporaryFile(dir=self._folder) as self._boxes,
         ):
             self._file.write(b'{"info": {}, "licenses": [],\n"images": [')
@@ -42,7 +42,7 @@ class COCOWriter(DatasetWriter):
 
     def _write(self, image: Labelled) -> None:
         id, (height, width) = self._n_images, image.size
-        entry = {"id": id, "file_name": image.path, "width": width, "height": height}
+        entry = {"id": id, "file_name": image.name, "width": width, "height": height}
         self._file.write(_line(entry, self._n_images))
         self._n_images += 1
         for box in image.boxes:

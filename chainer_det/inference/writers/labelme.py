@@ -1,13 +1,12 @@
 """LabelMe: one JSON file an image."""
 
 import json
-import os
 
 from chainer_det.inference.writers.base import DatasetWriter, Labelled
 
 
 class LabelMeWriter(DatasetWriter):
-    annotations = "json"
+    annotations = "images"  # LabelMe looks for each file beside its image.
 
     def _write(self, image: Labelled) -> None:
         shapes: list[dict[str, object]] = [
@@ -25,9 +24,10 @@ class LabelMeWriter(DatasetWriter):
             "version": "5.0.1",
             "flags": {},
             "shapes": shapes,
-            "imagePath": os.path.join("..", image.path),
+            "imagePath": image.name,
             "imageData": None,
             "imageHeight": image.size[0],
             "imageWidth": image.size[1],
         }
-        self._write_annotation(f"{image.stem}.json", json.dumps(content, indent=2).encode())
+        text = json.dumps(content, indent=2)
+        self._write_file(f"{self.annotations}/{image.stem}.json", text.encode())

@@ -16,10 +16,12 @@ class CSVWriter(DatasetWriter):
     """An image without objects has one row, with neither a class nor a box."""
 
     annotations = "annotations.csv"
+    image_folder = "frames"
+    copies_images = False
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
-        with self._outputs.open(self._folder / self.annotations) as self._file:
+        with self._outputs.stage(self._folder / self.annotations) as self._file:
             self._write_rows([_HEADINGS])
             yield
 

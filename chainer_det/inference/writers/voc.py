@@ -1,28 +1,45 @@
 """Pascal VOC: one XML file an image."""
 
-import os
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from xml.etree import ElementTree
 
 from chainer_det.inference.writers.base import DatasetWriter, Labelled
+
+_LIST = "ImageSets/Main/default.txt"  # Datumaro reads only the images that a list names.
 
 
 class VOCWriter(DatasetWriter):
     annotations = "Annotations"
     image_folder = "JPEGImages"
-    uses_links = True
+    more_parts = (_LIST,)
+
+    def _descriptions(self, label_names: Sequence[str]) -> dict[str, str]:
+        # Without this, Datumaro knows only VOC's own twenty classes.
+        meta = json.dumps({"labels": list(label_names)})
+        return {"dataset_meta.json": f"{meta}\n", **super()._descriptions(label_names)}
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        with self._outputs.stage(self._folder / _LIST) as self._list:
+            yield
 
     def _write(self, image: Labelled) -> None:
         size = {"width": image.size[1], "height": image.size[0], "depth": 3}
-        fields = {"folder": self.image_folder, "filename": os.path.basename(image.path)}
+        fields = {"folder": self.image_folder, "filename": image.name}
         root = _element("annotation", {**fields, "size": size, "segmented": 0})
         for box in image.boxes:
-            corners = [round(value + 1, 3) for value in box.xyxy]  # VOC counts from 1.
+            limits = image.size[::-1] * 2
+            # VOC counts from 1.
+            corners = [min(round(value + 1, 3), limit) for value, limit in zip(box.xyxy, limits)]
             bndbox = dict(zip(("xmin", "ymin", "xmax", "ymax"), corners))
             flags = {"pose": "Unspecified", "truncated": 0, "difficult": 0}
             root.append(_element("object", {"name": box.name, **flags, "bndbox": bndbox}))
         ElementTree.indent(root)
-        self._write_annotation(f"{image.stem}.xml", ElementTree.tostring(root, "utf-8") + b"\n")
+        content = ElementTree.tostring(root, "utf-8") + b"\n"
+        self._write_file(f"{self.annotations}/{image.stem}.xml", content)
+        self._list.write(f"{image.stem}\n".encode())
 
 
 def _element(tag: str, content: object) -> ElementTree.Element:

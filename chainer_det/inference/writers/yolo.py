@@ -8,8 +8,6 @@ from chainer_det.inference.writers.base import DatasetWriter, Labelled
 
 class YOLOWriter(DatasetWriter):
     annotations = "labels"
-    image_folder = "images"
-    uses_links = True
 
     def _descriptions(self, label_names: Sequence[str]) -> dict[str, str]:
         # As JSON, which is YAML too, so that a class called `no` or `1.10` stays text.
@@ -24,4 +22,4 @@ class YOLOWriter(DatasetWriter):
             centre = ((left + right) / 2 / width, (top + bottom) / 2 / height)
             shares = (*centre, (right - left) / width, (bottom - top) / height)
             lines.append(f"{box.label} {' '.join(f'{share:.8f}' for share in shares)}\n")
-        self._write_annotation(f"{image.stem}.txt", "".join(lines).encode())
+        self._write_file(f"{self.annotations}/{image.stem}.txt", "".join(lines).encode())
