@@ -3,6 +3,7 @@
 Arrays are small beside Python objects, and forked workers share them instead of copying them.
 """
 
+import itertools
 import os
 from array import array
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import numpy as np
 from chainer_det.boxes import Array
 from chainer_det.data.checking.findings import N_EXAMPLES, Findings
 from chainer_det.data.masks.outlines import Outlines
+from chainer_det.data.names import PLACEHOLDERS, name_key
 
 _BOX_COLUMNS = ("image", "bbox", "label", "difficult", "crowd", "area", "line")
 
@@ -41,6 +43,10 @@ class Annotations:
     first_pixel: int = 0  # The coordinate of the top left pixel.
     normalized: bool = False  # Whether coordinates are shares of the image's size.
     sizes_guessed: bool = False  # Whether boxes were taken for x, y, width, height by default.
+    corners_written: bool = False  # Whether the file's last two numbers were taken for a corner.
+    # The overrides that read the numbers in another way, where the format has one: as "sizes",
+    # as "shares" of the image's size, or as shares that start with the "centre".
+    other_readings: dict[str, str] = field(default_factory=dict)
     outlines: Outlines | None = None  # Only if masks are to be drawn from them.
 
     def file(self, image: int) -> str:
@@ -67,6 +73,30 @@ class Annotations:
             sources=[source for source, wanted in zip(self.sources, keep) if wanted],
             image=(np.cumsum(keep, dtype=np.int32) - 1)[kept.image],
             outlines=self.outlines and self.outlines.only_images(keep),
+        )
+
+    def without_placeholders(self, unless_used: Sequence[int] = ()) -> "Annotations":
+        """Drops the classes that tools list for their own ends, and counts their boxes.
+
+        The labels in `unless_used`, and a `background` at either end, go only if they have no box.
+        """
+        keys = [name_key(name) for name in self.label_names]
+        ends = [i for i in (0, len(keys) - 1) if keys and keys[i] == "background"]
+        is_unused = np.bincount(self.label, minlength=len(keys)) == 0
+        dropped = np.array([key in PLACEHOLDERS for key in keys], bool)
+        for label in (*unless_used, *ends):
+            dropped[label] |= is_unused[label]
+        if not dropped.any():
+            return self
+        self.report("boxes of a tool's placeholder class left out", dropped[self.label])
+        kept, new_labels = ~dropped, np.cumsum(~dropped, dtype=np.int32) - 1
+        boxes = self.only_boxes(kept[self.label])
+        return replace(
+            boxes,
+            label=new_labels[boxes.label],
+            label_names=list(itertools.compress(self.label_names, kept)),
+            category_ids=self.category_ids and list(itertools.compress(self.category_ids, kept)),
+            outlines=self.outlines and self.outlines.only_classes(kept),
         )
 
 

@@ -8,6 +8,7 @@ from chainer_det.boxes import Array
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
+from chainer_det.data.checking.findings import setting
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.formats.parsing.finding_files import files_under, require_folder
 from chainer_det.data.images import SUFFIXES
@@ -24,21 +25,22 @@ class ClassFolders(AnnotatedImages):
 
     def __init__(self, root: InputPath, **options: Unpack[Options]) -> None:
         root, found = require_folder(root), AnnotationList()
-        folders = set()
+        folders, nested = set(), set()
         for file in files_under(root, SUFFIXES):
-            folder, is_inside, _ = file.partition("/")
+            folder, is_inside, rest = file.partition("/")
             if is_inside:
                 folders.add(folder)
+                nested.update([folder] if "/" in rest else [])
                 found.add_box(found.add_image(root / file, file, root), (0, 0, 1, 1), folder, 0)
             else:
                 found.findings.add("images left out, as they are in no class's folder", [file])
         if not folders:
             raise UserError(f"{root} has no folders with images; it needs one for each class")
-        if {folder.lower() for folder in folders} <= _SPLIT_NAMES:
-            raise UserError(
-                f"{root} holds splits ({listing(sorted(folders))}) instead of classes; "
-                "set `root` to one of them"
-            )
+        splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)
+        if len(splits) == len(folders) or len(nested.intersection(splits)) > 1:
+            choices = (f"  {setting('root', root / split)}" for split in splits)
+            problem = f"{root} holds splits ({listing(splits)}) instead of classes. Choose one:"
+            raise UserError("\n".join([problem, *choices]))
         annotations = found.finish()
         annotations.normalized = True
         super().__init__(annotations, **options)
@@ -58,7 +60,7 @@ def require_one_class_each(dataset: Dataset, where: str) -> None:
         names = listing((dataset.record(i).name for i in unfit), 3)
         raise UserError(
             f"{where}: {len(unfit)} images have several classes or none: {names}. "
-            "Set model.multi_label=true, or leave those images out."
+            "Leave those images out, or set model.multi_label=true"
         )
 
 

@@ -3,11 +3,16 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 from chainer_det.data.checking.findings import Findings
 
 ClassKey = Callable[[str], str]  # Names with the same key are one class.
 
+Placeholders = Literal["drop", "keep"]
+
+# Tools list these among the classes, and they name no kind of object.
+PLACEHOLDERS = ("_background_", "__background__", "__ignore__")
 MERGED = "class names merged, as they differ only in case or spaces"
 # Terminal colours, padding, and spaces without width.
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\0\u200b\ufeff]")

@@ -8,7 +8,7 @@ import numpy as np
 
 from chainer_det.boxes import Array, box_areas, clip_boxes
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.checking.findings import N_EXAMPLES
+from chainer_det.data.checking.findings import N_EXAMPLES, setting
 from chainer_det.errors import UserError
 
 Inverted = Literal["error", "swap", "drop"]
@@ -17,6 +17,9 @@ Repeated = Literal["keep", "drop"]
 CLIPPED = "boxes clipped to the image"
 EMPTY = "empty boxes dropped"
 SIZE_ZERO = "images whose size is given as 0, and was read from the file"
+CROWDS = "crowd regions, which are not trained on"
+DIFFICULT = "boxes marked difficult, which only `use_difficult` trains on"
+_ENOUGH_TO_TELL = 10  # Boxes, which would hardly all fit a wrong reading.
 _ROUNDING = 0.01  # In pixels.
 
 
@@ -52,7 +55,10 @@ def clean(annotations: Annotations, inverted: Inverted, repeated: Repeated) -> A
     kept = kept[np.argsort(annotations.image[kept], kind="stable")]
     annotations = replace(annotations, bbox=clipped, area=area).only_boxes(kept)
     _report_repeated_images(annotations)
-    return _settle_repeated(annotations, repeated)
+    annotations = _settle_repeated(annotations, repeated)
+    annotations.report(CROWDS, annotations.crowd)
+    annotations.report(DIFFICULT, annotations.difficult & ~annotations.crowd)
+    return annotations
 
 
 def _refuse(annotations: Annotations, boxes: Array, cause: str) -> None:
@@ -73,12 +79,8 @@ def _settle_inverted(annotations: Annotations, inverted: Inverted) -> Annotation
     if not wrong.any():
         return annotations
     if inverted == "error":
-        _refuse(
-            annotations,
-            wrong,
-            "the box ends before it starts. Are the last two numbers a width and height instead of "
-            "a corner? If only the corners are swapped, set `inverted_boxes: swap` or `drop`.",
-        )
+        advice = _advice_on_inverted(annotations, wrong)
+        _refuse(annotations, wrong, f"the box ends before it starts. {advice}")
     if inverted == "drop":
         annotations.report("inverted boxes dropped", wrong)
         return annotations.only_boxes(~wrong)
@@ -86,6 +88,38 @@ def _settle_inverted(annotations: Annotations, inverted: Inverted) -> Annotation
     return replace(
         annotations, bbox=np.hstack([np.minimum(first, second), np.maximum(first, second)])
     )
+
+
+def _advice_on_inverted(annotations: Annotations, wrong: Array) -> str:
+    """Swapping would misread sizes that were taken for a corner, so it is not always offered."""
+    first, last_two = annotations.bbox[:, :2], annotations.bbox[:, 2:]
+    limit = 1.01 if annotations.normalized else annotations.sizes[annotations.image] + 2
+    swap = (
+        "If only the corners are swapped, set data.inverted_boxes=swap\n"
+        "To leave such boxes out, set data.inverted_boxes=drop"
+    )
+    fit = (last_two > 0) & (first + last_two <= limit)
+    if not annotations.corners_written or fit.all(axis=1).mean() < 0.95:
+        return swap
+    override = annotations.other_readings.get("sizes")
+    mend = f"set {override}" if override else "add them to the first corner in the files"
+    if len(wrong) >= _ENOUGH_TO_TELL and wrong.mean() >= 0.25:
+        return f"The last two numbers look like a width and height instead of a corner, so {mend}"
+    return f"If the last two numbers are a width and height instead of a corner, {mend}\n{swap}"
+
+
+def _advice_on_shares(annotations: Annotations) -> str:
+    shares, centre = map(annotations.other_readings.get, ("shares", "centre"))
+    if not shares:
+        return "Multiply them by the image's width and height in the files."
+    if annotations.bbox.max() > 2:
+        return "Other boxes are in pixels, so multiply these by the image's width and height."
+    first, half = annotations.bbox[:, :2], (annotations.bbox[:, 2:] - annotations.bbox[:, :2]) / 2
+    if not centre or (first - half < -0.01).any():
+        return f"Set {shares}"
+    if (annotations.bbox > 1.01).any():
+        return f"They fit only if x and y are the box's centre, so set {centre}"
+    return f"If x and y are the top left corner, set {shares}\nIf they are the centre, set {centre}"
 
 
 def _refuse_normalized(annotations: Annotations) -> None:
@@ -97,7 +131,8 @@ def _refuse_normalized(annotations: Annotations) -> None:
         _refuse(
             annotations,
             suspect & ~has_real_boxes[annotations.image] & (annotations.bbox % 1 != 0).any(axis=1),
-            "these look like normalised numbers (shares of the image's size) where pixels belong",
+            "these look like normalised numbers (shares of the image's size) where pixels belong. "
+            + _advice_on_shares(annotations),
         )
 
 
@@ -113,7 +148,8 @@ def _refuse_corners_for_sizes(annotations: Annotations, sizes: Array) -> None:
             annotations,
             overflowing,
             "the box leaves its image, and all boxes look like two corners instead of a corner, "
-            "width and height. Set `box_format: xyxy` if so, and `box_format: xywh` if not.",
+            f"width and height. If so, set {setting('box_format', 'xyxy')}\n"
+            f"If not, set {setting('box_format', 'xywh')}",
         )
 
 

@@ -1,6 +1,7 @@
 """What was wrong with a dataset, grouped by kind."""
 
 import contextlib
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -8,6 +9,28 @@ from chainer_det.errors import UserError
 
 N_EXAMPLES = 3
 MAX_ERRORS_SHOWN = 20
+# A reader does not know its own key in the config, so the builder puts that in place of this.
+OWN_KEY = "data.SPLIT"
+
+
+def setting(option: str, value: object) -> str:
+    """Returns the override that sets a reader's option, quoted for the shell."""
+    return shlex.quote(f"{OWN_KEY}.{option}={value}")
+
+
+@contextlib.contextmanager
+def advising_encoding() -> Iterator[None]:
+    """Names the `encoding` option in the error for a file that cannot be decoded."""
+    try:
+        yield
+    except UserError as error:
+        if not isinstance(error.__cause__, UnicodeDecodeError):
+            raise
+        raise UserError(
+            f"{error}, or name its encoding. Windows writes Western languages as "
+            f"{setting('encoding', 'cp1252')} (Cyrillic as cp1251, Japanese as cp932, Chinese as "
+            "gb18030)"
+        ) from error
 
 
 @dataclass

@@ -13,16 +13,26 @@ from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.checking.cleaning import EMPTY, SIZE_ZERO
-from chainer_det.data.checking.findings import ErrorList, Findings
-from chainer_det.data.formats.coco_boxes import Annotation, Id, is_plain, plain_boxes, read_box
+from chainer_det.data.checking.findings import ErrorList, Findings, advising_encoding, setting
+from chainer_det.data.formats.coco_boxes import (
+    Annotation,
+    Id,
+    is_plain,
+    may_be_brush_mask,
+    plain_boxes,
+    read_box,
+)
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, require_folder
 from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.formats.parsing.numbers import optional_number
 from chainer_det.data.masks.outlines import OutlineList
-from chainer_det.data.names import tidy
+from chainer_det.data.names import Placeholders, tidy
 from chainer_det.errors import UserError
 
 BoxFormat = Literal["xywh", "xyxy"]
+CrowdMasks = Literal["auto", "crowds", "objects"]
+
+_CVAT_LICENCES = [{"name": "", "id": 0, "url": ""}]
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -43,12 +53,19 @@ class _File(msgspec.Struct):
     images: list[_Image]
     categories: list[_Category] | None = None
     annotations: list[Annotation] | None = None
+    licenses: object = None
+
+
+class _Contents(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[msgspec.Raw] | None = None
 
 
 class COCO(AnnotatedImages):
     """A COCO JSON file. `images` is the folder that its file names start from: by default its own.
 
     Records keep the file's image ids, and `category_ids` its category ids.
+    `crowd_masks` says what run lengths with `iscrowd` are. `auto` takes CVAT's for objects.
     """
 
     def __init__(
@@ -57,20 +74,61 @@ class COCO(AnnotatedImages):
         images: InputPath | None = None,
         box_format: BoxFormat | None = None,
         encoding: str | None = None,
+        crowd_masks: CrowdMasks = "auto",
+        placeholders: Placeholders = "drop",
         **options: Unpack[Options],
     ) -> None:
         path = Path(annotations).expanduser().absolute()
         folder = ImageFolder(require_folder(images or path.parent))
-        super().__init__(
-            _to_annotations(
-                parse_json(path, encoding, _File, "COCO detection annotations"),
-                path,
-                folder,
-                box_format,
-                options.get("masks") is True,
-            ),
-            **options,
+        with advising_encoding():
+            file = parse_json(path, encoding, _File, "COCO detection annotations")
+        table = _to_annotations(file, path, folder, box_format, options.get("masks") is True)
+        _settle_crowd_masks(table, file, path, crowd_masks)
+        if placeholders == "drop":
+            table = table.without_placeholders(_project_row(file, table))
+        super().__init__(table, **options)
+
+
+def labelled_names(path: Path, encoding: str | None) -> list[str]:
+    """Returns the file names of the images. A file without annotations only lists images."""
+    file = parse_json(path, encoding, _Contents, "COCO detection annotations")
+    return [_file_name(image, path) for image in file.images] if file.annotations else []
+
+
+def _settle_crowd_masks(table: Annotations, file: _File, path: Path, meaning: CrowdMasks) -> None:
+    entries = file.annotations or []
+    masks = table.crowd.copy()
+    masks[masks] = [may_be_brush_mask(entries[line]) for line in table.line[masks].tolist()]
+    if meaning == "crowds" or not masks.any():
+        return
+    attributes = entries[table.line[masks][0]].attributes
+    is_from_cvat = (
+        file.licenses == _CVAT_LICENCES
+        or path.name == "instances_default.json"
+        or (isinstance(attributes, dict) and "occluded" in attributes)
+    )
+    if meaning == "objects" or is_from_cvat or masks.all():
+        table.crowd = table.crowd & ~masks
+        if meaning == "auto":
+            table.report("masks marked `iscrowd` read as objects (see `crowd_masks`)", masks)
+    elif (
+        masks.mean() > 0.25 and masks.sum() >= 10
+    ):  # In COCO itself, one annotation in a hundred is a crowd.
+        raise UserError(
+            f"{path}: {masks.sum()} of {len(masks)} annotations are masks marked `iscrowd`, as "
+            "CVAT marks all that are drawn with a brush.\n"
+            f"If each is one object, set {setting('crowd_masks', 'objects')}\n"
+            f"If they are crowds, which are not trained on, set {setting('crowd_masks', 'crowds')}"
         )
+
+
+def _project_row(file: _File, table: Annotations) -> list[int]:
+    """Returns Roboflow's row for the project, where it was renumbered or its children renamed."""
+    listed = file.categories or []
+    if len(listed) < 2 or table.category_ids != [category.id for category in listed]:
+        return []
+    without_parent = [i for i, category in enumerate(listed) if category.supercategory == "none"]
+    return without_parent if without_parent == [0] else []
 
 
 def _to_annotations(
@@ -115,6 +173,8 @@ def _to_annotations(
         category_ids=[category.id for category in categories],
         line_format="{source}: annotations[{line}]",
         sizes_guessed=box_format is None and all(e.bbox_mode is None for e in kept),
+        corners_written=box_format == "xyxy",
+        other_readings={"sizes": setting("box_format", "xywh")},
     )
     if masks:
         outlines = OutlineList()

@@ -8,7 +8,7 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from chainer_det.data.checking.findings import Findings
+from chainer_det.data.checking.findings import Findings, setting
 from chainer_det.data.formats.parsing.geometry import (
     ANGLE_IGNORED,
     ROTATED,
@@ -90,6 +90,14 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, findings: Find
     return Box(corners, optional_number(entry.area) or math.nan, difficult, crowd)
 
 
+def may_be_brush_mask(entry: Annotation) -> bool:
+    """Whether only `iscrowd` marks it, and it has run lengths. CVAT writes every mask so."""
+    attributes = entry.attributes.items() if isinstance(entry.attributes, dict) else ()
+    marks = [entry.is_crowd, *(v for key, v in attributes if plain_name(key) in CROWD_NAMES)]
+    has_runs = memoryview(entry.segmentation)[:1] == b"{"
+    return has_runs and not any(_is_set(mark, "", "is_crowd") for mark in marks)
+
+
 def plain_boxes(entries: list[Annotation]) -> np.ndarray:
     """The corners and the area of each entry that `is_plain`, as `read_box` would give them."""
     numbers = itertools.chain.from_iterable(cast(Corners, entry.bbox) for entry in entries)
@@ -134,7 +142,8 @@ def _written_corners(entry: Annotation, is_xyxy: bool | None, where: str) -> Cor
         if entry.bbox_mode not in (_XYXY, _XYWH):
             raise UserError(
                 f"{where}: bbox_mode {entry.bbox_mode!r} is not understood; "
-                "set `box_format` to xyxy or xywh"
+                f"for two corners set {setting('box_format', 'xyxy')} and for a corner, width "
+                f"and height in pixels {setting('box_format', 'xywh')}"
             )
         is_xyxy = entry.bbox_mode == _XYXY
     x, y, a, b = numbers

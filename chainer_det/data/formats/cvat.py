@@ -8,12 +8,13 @@ from typing import Unpack
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList, Findings
+from chainer_det.data.checking.findings import ErrorList, Findings, advising_encoding
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, child, require_folder
 from chainer_det.data.formats.parsing.geometry import ROTATED, around_centre, around_rotated
 from chainer_det.data.formats.parsing.numbers import image_side, number
 from chainer_det.data.formats.parsing.shapes import Shape, add_shapes
 from chainer_det.data.formats.parsing.xml_tree import Element, read_xml
+from chainer_det.data.names import Placeholders
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.progress import progress
 
@@ -33,10 +34,12 @@ class CVAT(AnnotatedImages):
         images: InputPath | None = None,
         subset: str | None = None,
         encoding: str | None = None,
+        placeholders: Placeholders = "drop",
         **options: Unpack[Options],
     ) -> None:
         path = Path(annotations).expanduser().absolute()
-        elements = _image_elements(path, read_xml(path, encoding, MAX_MEGABYTES), subset)
+        with advising_encoding():
+            elements = _image_elements(path, read_xml(path, encoding, MAX_MEGABYTES), subset)
         folder = ImageFolder(require_folder(images or child(path.parent, "images") or path.parent))
         gathered, errors = AnnotationList(), ErrorList()
         described: dict[str, int] = {}
@@ -55,7 +58,15 @@ class CVAT(AnnotatedImages):
                 image = gathered.add_image(file, id, path, (height, width))
                 add_shapes(gathered, image, _shapes(element, path, gathered.findings))
         errors.raise_any()
-        super().__init__(gathered.finish(), **options)
+        table = gathered.finish()
+        table = table.without_placeholders() if placeholders == "drop" else table
+        super().__init__(table, **options)
+
+
+def labelled_names(path: Path, encoding: str | None, subset: str | None) -> list[str]:
+    """Returns the images' names, each behind its subset's folder."""
+    elements = _image_elements(path, read_xml(path, encoding, MAX_MEGABYTES), subset)
+    return ["/".join(filter(None, [e.get("subset"), e.get("name")])) for e in elements]
 
 
 def _image_elements(path: Path, tree: Element, subset: str | None) -> list[Element]:

@@ -5,16 +5,15 @@ import hashlib
 import math
 import os
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 import chainer
-import filelock
 import msgspec
 
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList
+from chainer_det.data.checking.findings import ErrorList, advising_encoding
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     files_under,
@@ -29,7 +28,7 @@ from chainer_det.data.formats.parsing.numbers import image_side, optional_number
 from chainer_det.data.formats.parsing.shapes import Shape, add_shapes
 from chainer_det.data.images import has_common_suffix
 from chainer_det.errors import UserError
-from chainer_det.files import atomic_write
+from chainer_det.files import cached_copy
 from chainer_det.runtime.progress import progress
 
 # The shapes that have an area, each with its fewest points. `rotation` is X-AnyLabeling's.
@@ -66,6 +65,7 @@ class LabelMe(AnnotatedImages):
     """LabelMe's JSON files, in `root` and below. Each shape that has an area becomes a box.
 
     `images` is where to look for an image that is not where its JSON file says.
+    `mask_corners` says whether a mask's second corner is its last pixel, as LabelMe has it.
     """
 
     def __init__(
@@ -73,6 +73,7 @@ class LabelMe(AnnotatedImages):
         root: InputPath,
         images: InputPath | None = None,
         encoding: str | None = None,
+        mask_corners: Literal["inclusive", "exclusive"] = "inclusive",
         **options: Unpack[Options],
     ) -> None:
         root = require_folder(root)
@@ -96,7 +97,8 @@ class LabelMe(AnnotatedImages):
                 height = image_side(str(content.image_height), str(path), "imageHeight")
                 width = image_side(str(content.image_width), str(path), "imageWidth")
                 image = gathered.add_image(file, id, path, (height, width))
-                add_shapes(gathered, image, _shapes(content, path, gathered))
+                shapes = _shapes(content, path, gathered, mask_corners == "inclusive")
+                add_shapes(gathered, image, shapes)
         errors.raise_any()
         if not described:
             raise UserError(f"{root}: holds no JSON file of LabelMe")
@@ -109,6 +111,7 @@ class LabelMe(AnnotatedImages):
         super().__init__(annotations, **options)
 
 
+@advising_encoding()
 def _read(path: Path, encoding: str | None) -> _File | None:
     """None for the JSON file of some other program."""
     content = parse_json(path, encoding, _File | list[msgspec.Raw], "a LabelMe file")
@@ -143,15 +146,11 @@ def _unpack_image(path: Path, encoded: str, name: str) -> str:
     except ValueError as error:
         raise UserError(f"{path}: `imageData` is not base64: {error}") from error
     digest = hashlib.sha256(os.fsencode(path) + content).hexdigest()[:32]
-    cache = Path(chainer.dataset.get_dataset_directory("chainer_det/labelme"))
-    file = cache / digest / (path.stem + os.path.splitext(name)[1])
-    if not file.exists():
-        with filelock.FileLock(cache / ".lock"), atomic_write(file, sync=False) as copy:
-            copy.write(content)
-    return str(file)
+    cache = Path(chainer.dataset.get_dataset_root(), "chainer_det/labelme")
+    return str(cached_copy(cache, f"{digest}/{path.stem}{os.path.splitext(name)[1]}", content))
 
 
-def _shapes(content: _File, path: Path, gathered: AnnotationList) -> list[Shape]:
+def _shapes(content: _File, path: Path, gathered: AnnotationList, inclusive: bool) -> list[Shape]:
     shapes = []
     for line, shape in enumerate(content.shapes or ()):
         where, kind = f"{path}: shapes[{line}]", shape.shape_type or "polygon"
@@ -166,6 +165,9 @@ def _shapes(content: _File, path: Path, gathered: AnnotationList) -> list[Shape]
             if kind == "circle":  # Its centre, and a point on it.
                 (x, y), radius = points[0], math.dist(points[0], points[1])
                 points = [(x - radius, y - radius), (x + radius, y + radius)]
+            elif kind == "mask" and inclusive:
+                (left, right), (top, bottom) = ((min(v), max(v)) for v in zip(*points))
+                points = [(left // 1, top // 1), (right // 1 + 1, bottom // 1 + 1)]
             if 0 < optional_number(shape.score) < 1:
                 gathered.findings.add(SCORED, [where])
             flags = {name: str(value) for name, value in (shape.flags or {}).items()}

@@ -9,7 +9,7 @@ from typing import Unpack
 from chainer_det.config.kinds import Count, InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList
+from chainer_det.data.checking.findings import ErrorList, advising_encoding, setting
 from chainer_det.data.formats.coco import BoxFormat
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, require_folder
 from chainer_det.data.formats.parsing.geometry import (
@@ -34,9 +34,11 @@ from chainer_det.data.formats.table_columns import (
     SIZES,
     Columns,
     box_form,
+    columns_setting,
     find_columns,
     point_columns,
 )
+from chainer_det.data.names import Placeholders
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 
@@ -60,10 +62,12 @@ class CSV(AnnotatedImages):
         normalized: bool = False,
         encoding: str | None = None,
         keep_apostrophes: bool = False,
+        placeholders: Placeholders = "drop",
         **options: Unpack[Options],
     ) -> None:
         path = Path(annotations).expanduser().absolute()
-        rows = Rows(path, encoding)
+        with advising_encoding():
+            rows = Rows(path, encoding)
         header, roles = find_columns(rows, columns or {})
         folder = ImageFolder(require_folder(images or path.parent))
         table = _Table(rows, header[1] if header else [], roles, folder, box_format, normalized)
@@ -82,7 +86,29 @@ class CSV(AnnotatedImages):
             table_annotations.label_names = [_TEXT_MARK.sub("", name) for name in names]
         table_annotations.normalized = normalized
         table_annotations.sizes_guessed = table.sizes_guessed
+        table_annotations.corners_written = not table.has_sizes
+        table_annotations.other_readings = _other_readings(table.form, roles, columns or {})
+        if placeholders == "drop":
+            table_annotations = table_annotations.without_placeholders()
         super().__init__(table_annotations, **options)
+
+
+def labelled_names(path: Path, encoding: str | None, columns: Mapping[str, int | str]) -> list[str]:
+    """Returns the images' names."""
+    rows = Rows(path, encoding)
+    header, roles = find_columns(rows, columns, strict=False)
+    below = (c for line, c in rows if not header or (line > header[0] and c != header[1]))
+    return list({name: None for cells in below for name in cells[roles["image"] :][:1] if name})
+
+
+def _other_readings(
+    form: tuple[str, ...], roles: Columns, given: Mapping[str, int | str]
+) -> dict[str, str]:
+    readings = {"sizes": setting("box_format", "xywh"), "shares": setting("normalized", "true")}
+    if form == SIZES and "xmin" not in given:
+        centre = columns_setting(given, x_center=roles["xmin"] + 1, y_center=roles["ymin"] + 1)
+        readings["centre"] = f"{readings['shares']} {centre}"
+    return readings
 
 
 class _Table:
@@ -105,7 +131,7 @@ class _Table:
             heading = headings[roles["bbox"]].lower()
             box_format = "xyxy" if "xyxy" in heading else "xywh" if "xywh" in heading else None
         self.sizes_guessed = box_format is None and self.form in (SIZES, ("bbox",))
-        self._has_sizes = box_format == "xywh" if box_format else self.form != CORNERS
+        self.has_sizes = box_format == "xywh" if box_format else self.form != CORNERS
         self._files: dict[str, str] = {}
         self._decimal_comma = rows.delimiter == ";" and self._shows_decimal_commas(rows)
 
@@ -124,6 +150,8 @@ class _Table:
         image = self._image(row, where)
         corners = self._corners(row, cells, where)
         if corners is None:
+            if row.get("label", "").lower() not in NO_VALUE:
+                self.gathered.findings.add("rows with a class and no box left out", [where])
             return
         if not row.get("label", "object"):
             raise UserError(f"{where}: the box has no class")
@@ -159,7 +187,7 @@ class _Table:
         x, y, a, b = values
         if "x_center" in self.form:
             x, y = x - a / 2, y - b / 2
-        return (x, y, x + a, y + b) if self._has_sizes else (x, y, a, b)
+        return (x, y, x + a, y + b) if self.has_sizes else (x, y, a, b)
 
     def _rotate(self, corners: Corners, row: dict[str, str], where: str) -> Corners:
         degrees, radians = (
@@ -168,9 +196,11 @@ class _Table:
         )
         if not (degrees or radians):
             if optional_number(row.get("angle")) and not self._points:
-                mend = (
-                    "set `columns: {degrees: ...}` or `radians` if it turns them about the centre"
+                degrees_at, radians_at = (
+                    setting(f"columns.{unit}", self._roles["angle"] + 1)
+                    for unit in ("degrees", "radians")
                 )
+                mend = f"set {degrees_at} or {radians_at} if it turns them about the centre"
                 self.gathered.findings.add(f"{ANGLE_IGNORED}; {mend}", [where])
             return corners
         if self._normalized:

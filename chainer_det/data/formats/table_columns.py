@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from chainer_det.config.yaml_text import dump_inline
+from chainer_det.data.checking.findings import setting
 from chainer_det.data.formats.parsing.numbers import (
     CROWD_NAMES,
     DIFFICULT_NAMES,
@@ -61,8 +63,17 @@ def box_form(roles: Iterable[str]) -> tuple[str, ...] | None:
     return next((form for form in _BOX_FORMS if set(form) <= set(roles)), None)
 
 
-def find_columns(rows: Rows, given: Mapping[str, int | str]) -> tuple[Row | None, Columns]:
-    """The header, if there is one, and each role's column."""
+def columns_setting(given: Mapping[str, int | str], **more: int | str) -> str:
+    return setting("columns", dump_inline({**given, **more}))
+
+
+def find_columns(
+    rows: Rows, given: Mapping[str, int | str], strict: bool = True
+) -> tuple[Row | None, Columns]:
+    """Returns the header, if there is one, and each role's column.
+
+    Unless `strict`, it is enough that the image and the box are found.
+    """
     for role in given.keys() - _HEADINGS.keys():
         raise UserError(f"columns: {role} is not a role{suggest(role, _HEADINGS)}")
     opening = rows.opening()
@@ -76,7 +87,8 @@ def find_columns(rows: Rows, given: Mapping[str, int | str]) -> tuple[Row | None
                 continue
             if all(re.match(r"[\[(]", cells[roles[r]]) or is_number(cells[roles[r]]) for r in form):
                 return None, {**{f"unused {i}": i for i in range(len(cells) - len(roles))}, **roles}
-            _require_unambiguous(f"{rows.path}:{line}", cells, roles, given)
+            if strict:
+                _require_unambiguous(f"{rows.path}:{line}", cells, roles, given)
             return (line, cells), roles
     line, cells = max(opening, key=lambda row: sum(map(bool, row[1])))
     if not given and not any(cells[6:]) and len(cells) >= 6 and not is_number(cells[0]):
@@ -92,7 +104,9 @@ def find_columns(rows: Rows, given: Mapping[str, int | str]) -> tuple[Row | None
         raise UserError(f"{rows.path}:{line}: no column {absent[0]!r}{suggest(absent[0], cells)}")
     raise UserError(
         f"{rows.path}:{line}: cannot find the image and box columns among {listing(cells, 12)}. "
-        "Name them: `columns: {image: ..., label: ..., xmin: ..., ymin: ..., xmax: ..., ymax: ...}`"
+        "Put each one's heading or number in place of HEADING in "
+        + columns_setting(dict.fromkeys(("image", "label", *CORNERS), "HEADING"))
+        + "\nA box may also have `width` and `height`, `x_center` and `y_center`, or one `bbox`."
     )
 
 
@@ -132,7 +146,10 @@ def _require_unambiguous(
             and headings.count(headings[at]) > 1
             and not isinstance(given.get(role), int)
         ):
-            raise UserError(f"{where}: two columns are called {cells[at]!r}")
+            places = [n for n, heading in enumerate(headings, 1) if heading == headings[at]]
+            choices = (f"  {columns_setting(given, **{role: n})}" for n in places)
+            problem = f"{where}: two columns are called {cells[at]!r}. Choose one by its number:"
+            raise UserError("\n".join([problem, *choices]))
     used = {*roles.values(), *point_columns(cells, roles)}
     others = [
         cell
@@ -140,7 +157,6 @@ def _require_unambiguous(
         if cell and at not in used and headings[at] not in _NEVER_THE_CLASS
     ]
     if "label" not in roles and others:
-        raise UserError(
-            f"{where}: cannot tell which column holds the class. Set `columns: {{label: ...}}` to "
-            f"one of {listing(others, 12)}"
-        )
+        choices = (f"  {columns_setting(given, label=cell)}" for cell in others[:12])
+        problem = f"{where}: cannot tell which column holds the class. Choose one of these:"
+        raise UserError("\n".join([problem, *choices]))

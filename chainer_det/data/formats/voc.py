@@ -10,7 +10,7 @@ from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList, Annotations
 from chainer_det.data.checking.cleaning import SIZE_ZERO
-from chainer_det.data.checking.findings import ErrorList, Findings
+from chainer_det.data.checking.findings import ErrorList, Findings, advising_encoding, setting
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     child,
@@ -41,6 +41,7 @@ from chainer_det.data.formats.parsing.numbers import (
 )
 from chainer_det.data.formats.parsing.xml_tree import Element, read_xml
 from chainer_det.data.masks.label_images import VOC_FOLDER
+from chainer_det.data.names import Placeholders
 from chainer_det.data.scan_cache import remembered
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.progress import progress
@@ -63,12 +64,10 @@ class VOC(AnnotatedImages):
         split: str | None = None,
         images: InputPath | None = None,
         encoding: str | None = None,
+        placeholders: Placeholders = "drop",
         **options: Unpack[Options],
     ) -> None:
-        root = require_folder(root)
-        split_list = None if split is None else _find_split(root, split)
-        if split_list and split_list.is_dir():
-            root, split_list = split_list, None
+        root, split_list = _root_and_list(root, split)
         if options.get("masks") is True:
             options["masks"] = child(root, VOC_FOLDER) or root / VOC_FOLDER
         xml_folder = _find_xml_folder(root)
@@ -85,7 +84,25 @@ class VOC(AnnotatedImages):
             (encoding, image_folder.files),
             lambda: _read_all(xml_folder, names, split_list, image_folder, encoding),
         )
+        if placeholders == "drop":
+            annotations = annotations.without_placeholders()
         super().__init__(annotations, **options)
+
+
+def xml_files(root: str, split: str | None, encoding: str | None) -> list[str]:
+    """Returns the files that `VOC` reads with these arguments."""
+    folder, split_list = _root_and_list(root, split)
+    folder = _find_xml_folder(folder)
+    names = files_under(folder, (".xml",))
+    return [
+        f"{folder}/{n}" for n in (_listed(split_list, names, encoding) if split_list else names)
+    ]
+
+
+def _root_and_list(root: str | Path, split: str | None) -> tuple[Path, Path | None]:
+    root = require_folder(root)
+    found = None if split is None else _find_split(root, split)
+    return (found, None) if found and found.is_dir() else (root, found)
 
 
 def _read_all(
@@ -112,7 +129,7 @@ def _read_all(
         unlabelled = [file for file in files if file not in described]
         gathered.findings.add("images without an XML file left out", unlabelled, len(unlabelled))
     annotations = gathered.finish()
-    annotations.first_pixel = 1
+    annotations.first_pixel, annotations.corners_written = 1, True
     return annotations
 
 
@@ -139,10 +156,11 @@ def _find_split(root: Path, split: str) -> Path:
     lists = [file.stem for folder in folders for file in sorted(folder.glob("*.txt"))]
     parts = [part.name for part in sorted(root.iterdir()) if part.is_dir()]
     known = lists or [name for name in parts if not child(root, *_XML_FOLDERS)]
-    hint = suggest(split, known) or "; leave `split` out to use every XML file"
+    hint = suggest(split, known) or f"; to use every XML file, set {setting('split', 'null')}"
     raise UserError(f"{root} has no split {split!r} (ImageSets/Main/{split}.txt){hint}")
 
 
+@advising_encoding()
 def _listed(split_list: Path, names: list[str], encoding: str | None) -> list[str]:
     """The XML files that a list names by id, by path, or with VOC's per-class 1 and -1."""
     exact = {name[:-4]: name for name in names}
@@ -170,6 +188,7 @@ def _listed(split_list: Path, names: list[str], encoding: str | None) -> list[st
     return list(chosen)
 
 
+@advising_encoding()
 def _read_annotation(path: Path, encoding: str | None) -> Element:
     tree = read_xml(path, encoding)
     if tree.tag != "annotation":

@@ -1,8 +1,9 @@
 """YOLO: one text file an image, with coordinates as shares of the image's size."""
 
+import glob
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
@@ -21,20 +22,30 @@ from chainer_det.data.formats.parsing.finding_files import (
 )
 from chainer_det.data.formats.parsing.geometry import Corners, around_centre, around_points
 from chainer_det.data.formats.parsing.numbers import number
-from chainer_det.data.formats.yolo_description import CLASS_LISTS, SPLITS, Description
-from chainer_det.data.images import SUFFIXES, has_common_suffix
+from chainer_det.data.formats.yolo_description import (
+    CLASS_LISTS,
+    HOLD_OUT,
+    SPLITS,
+    VALIDATION,
+    ClassLists,
+    Description,
+)
+from chainer_det.data.images import SUFFIXES, has_common_suffix, is_image_name
 from chainer_det.data.masks.outlines import OutlineList
+from chainer_det.data.names import Placeholders
 from chainer_det.data.scan_cache import remembered
 from chainer_det.errors import UserError, listing
 from chainer_det.runtime.progress import progress
 
-_ORPHANS = "these label files have no image; add them, or set `skip_bad_images: true`:"
+_ORPHANS = "these label files have no image; add them, or set data.skip_bad_images=true"
 
 
 class YOLO(AnnotatedImages):
     """A YOLO dataset.
 
     `data` is its `data.yaml`, `obj.data`, `classes.txt` or `.names` file, or the folder of one.
+    `images` is a folder or a list of images to read in place of a split.
+    `class_lists` says whose numbers count where a folder of labels has its own list of classes.
     With `beside_first`, images are looked for beside that file before where Ultralytics looks.
     """
 
@@ -42,23 +53,31 @@ class YOLO(AnnotatedImages):
         self,
         data: InputPath,
         split: str = "train",
+        images: InputPath | None = None,
+        class_lists: ClassLists = "auto",
+        placeholders: Placeholders = "drop",
         beside_first: bool = False,
         **options: Unpack[Options],
     ) -> None:
         description = Description(Path(data).expanduser().absolute(), beside_first)
-        path, names = description.path, description.class_names()
-        gathered, errors = AnnotationList(names), ErrorList()
-        findings = gathered.findings
-        entries = description.entries(split, findings)
-        listed = list(
-            dict.fromkeys(f for entry in entries for f in _images_in(entry, path, findings))
-        )
+        path = description.path
+        findings, errors = Findings(), ErrorList()
+        entries = _entries(description, split, images, findings)
+        listed = _images_in_all(entries, path, findings)
+        if not listed:
+            hint = f"; {HOLD_OUT}" if split.lower() in VALIDATION else ""
+            raise UserError(f"{listing(entries)}: holds no image{hint}")
         labels = _LabelFiles(listed)
+        candidates = labels.candidates()
+        folders = map(Path, sorted({os.path.dirname(file) for file in candidates}))
+        names, numbering = _number_classes(description, folders, class_lists)
+        gathered = AnnotationList(names)
+        gathered.findings = findings
 
         def read() -> Annotations:
             files = _without_strays(listed, labels, findings)
             outlines = OutlineList() if options.get("masks") is True else None
-            rows = _LabelRows(gathered, len(names), description.has_keypoints, outlines)
+            rows = _LabelRows(gathered, numbering, description.has_keypoints, outlines)
             for file, id in zip(progress(files, "Reading"), _unique_ids(files)):
                 with errors.collecting():
                     label_file = labels.find(file)
@@ -70,7 +89,7 @@ class YOLO(AnnotatedImages):
             errors.raise_any()
             if not labels.used and os.path.exists(first := Path(listed[0])):
                 raise UserError(
-                    f"{path}: no image of {split!r} has a label file; "
+                    f"{path}: no image of {str(images or split)!r} has a label file; "
                     f"expected {label_folders(first.parent)[0] / first.stem}.txt"
                 )
             orphans = labels.unused() if all(entry.is_dir() for entry in entries) else []
@@ -79,9 +98,41 @@ class YOLO(AnnotatedImages):
             findings.add("label files without an image skipped", orphans, len(orphans))
             return rows.finish()
 
-        settings = (listed, entries, names, description.has_keypoints, options, findings)
-        annotations = remembered(("YOLO", path, split), labels.candidates(), settings, read)
+        settings = (listed, entries, names, numbering, description.has_keypoints, options, findings)
+        annotations = remembered(("YOLO", path, split, images), candidates, settings, read)
+        if placeholders == "drop":
+            annotations = annotations.without_placeholders()
         super().__init__(annotations, **options)
+
+
+def label_files(data: str, split: str, images: str | None) -> dict[str, str]:
+    """Returns the label files that `YOLO` reads with these arguments, each with its image."""
+    description = Description(Path(data))
+    entries = _entries(description, split, images, Findings())
+    listed = _images_in_all(entries, description.path, Findings())
+    labels = _LabelFiles(listed)
+    return {file: image for image in listed if (file := labels.find(image))}
+
+
+def _entries(
+    description: Description, split: str, images: str | Path | None, findings: Findings
+) -> list[Path]:
+    return (
+        [Path(images).expanduser().absolute()] if images else description.entries(split, findings)
+    )
+
+
+def _number_classes(
+    description: Description, folders: Iterable[Path], rule: ClassLists
+) -> tuple[list[str], dict[str, list[int]]]:
+    """Returns all classes, and for each folder of labels what its numbers stand for."""
+    names, numbering = description.class_names(), {}
+    described = list(range(len(names)))
+    for folder in folders:
+        own = description.names_in(folder, rule)
+        names += [name for name in dict.fromkeys(own or ()) if name not in names]
+        numbering[str(folder)] = list(map(names.index, own)) if own else described
+    return names, numbering
 
 
 def label_folders(folder: Path) -> list[Path]:
@@ -97,20 +148,20 @@ class _LabelFiles:
     """Finds each image's label file. Letter case counts only where it tells two files apart."""
 
     def __init__(self, images: Sequence[str]) -> None:
-        self.used: set[Path] = set()
+        self.used: set[str] = set()
         self._image_stems = {os.path.splitext(image)[0] for image in images}
-        self._folders: dict[Path, dict[str, list[Path]]] = {}
+        self._folders: dict[str, dict[str, list[str]]] = {}
 
-    def candidates(self) -> list[Path]:
+    def candidates(self) -> list[str]:
         """Every file that `find` could return."""
-        folders = map(Path, sorted({os.path.dirname(stem) for stem in self._image_stems}))
+        folders = sorted({os.path.dirname(stem) for stem in self._image_stems})
         return [f for folder in folders for group in self._by_stem(folder).values() for f in group]
 
-    def find(self, image: str) -> Path | None:
-        folder, stem = Path(image).parent, Path(image).stem
+    def find(self, image: str) -> str | None:
+        folder, stem = os.path.split(os.path.splitext(image)[0])
         alike = self._by_stem(folder).get(fold(stem), [])
-        found = [file for file in alike if file.stem == stem] or [
-            file for file in alike if str(folder / file.stem) not in self._image_stems
+        found = [file for file in alike if _stem(file) == stem] or [
+            file for file in alike if f"{folder}/{_stem(file)}" not in self._image_stems
         ]
         if len(found) > 1:
             raise UserError(f"{image}: its labels could be in any of {listing(found)}")
@@ -121,42 +172,58 @@ class _LabelFiles:
         groups = (group for folder in self._folders.values() for group in folder.values())
         files = {file for group in groups for file in group} - self.used
         skipped = (*CLASS_LISTS, "readme", *(f"{split}.txt" for split in SPLITS))
-        return sorted(str(file) for file in files if not fold(file.name).startswith(skipped))
+        others = (file for file in files if not fold(os.path.basename(file)).startswith(skipped))
+        return sorted(file for file in others if not is_image_list(Path(file)))
 
-    def _by_stem(self, folder: Path) -> dict[str, list[Path]]:
+    def _by_stem(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._folders:
             # Ultralytics follows a linked image folder, and looks beside its target.
-            files = _text_files(label_folders(folder)) or _text_files(
-                label_folders(folder.resolve())
+            files = _text_files(label_folders(Path(folder))) or _text_files(
+                label_folders(Path(folder).resolve())
             )
             self._folders[folder] = defaultdict(list)
             for file in files:
-                self._folders[folder][fold(file.stem)].append(file)
+                self._folders[folder][fold(_stem(file))].append(file)
         return self._folders[folder]
 
 
-def _text_files(folders: list[Path]) -> list[Path]:
+def is_image_list(path: Path) -> bool:
+    """Whether the first line of a text file names an image."""
+    try:
+        return any(is_image_name(text) for _, text in read_lines(path)[:1])
+    except UserError:
+        return False
+
+
+def _stem(label_file: str) -> str:
+    return label_file[label_file.rfind("/") + 1 : -len(".txt")]
+
+
+def _text_files(folders: list[Path]) -> list[str]:
     """For each stem, the file in the first folder that has one."""
-    files = (file for place in reversed(folders) for file in place.glob("[!.]*.[tT][xX][tT]"))
-    return list({file.stem: file for file in files}.values())
+    places = (str(place) for place in reversed(folders))
+    files = (f"{p}/{name}" for p in places for name in glob.glob("*.[tT][xX][tT]", root_dir=p))
+    return list({_stem(file): file for file in files}.values())
 
 
-def _images_in(entry: Path, description: Path, findings: Findings) -> list[str]:
+def _images_in_all(entries: list[Path], description: Path, findings: Findings) -> list[str]:
+    return list(dict.fromkeys(f for e in entries for f in images_in(e, description, findings)))
+
+
+def images_in(entry: Path, description: Path, findings: Findings) -> list[str]:
     if entry.is_dir():
         files = [os.path.join(entry, name) for name in files_under(entry, SUFFIXES)]
     else:
         folder = ImageFolder(description.parent)
-        files = []
+        files, parent = [], str(entry.parent)
         for _, text in read_lines(entry):
-            file = os.path.normpath(entry.parent / text)
+            file = os.path.normpath(os.path.join(parent, text))
             if not os.path.isfile(file):
                 file = folder.resolve(text)
                 if os.path.isfile(file) and not os.path.isfile(description.parent / text):
                     kind = "missing images replaced by others whose path ends alike"
                     findings.add(kind, [f"{text} by {file}"])
             files.append(file)
-    if not files:
-        raise UserError(f"{entry}: holds no image")
     return files
 
 
@@ -207,22 +274,23 @@ class _LabelRows:
     def __init__(
         self,
         gathered: AnnotationList,
-        n_classes: int,
+        numbering: Mapping[str, list[int]],
         has_keypoints: bool,
         outlines: OutlineList | None,
     ) -> None:
-        self._gathered, self._n_classes, self._has_keypoints = gathered, n_classes, has_keypoints
+        self._gathered, self._numbering, self._has_keypoints = gathered, numbering, has_keypoints
         self._maybe_tracked: list[_MaybeTracked] = []
         self._has_polygons, self._outlines = False, outlines
 
-    def add(self, image: int, path: Path) -> None:
-        for line, text in read_lines(path):
+    def add(self, image: int, path: str) -> None:
+        labels = self._numbering[os.path.dirname(path)]
+        for line, text in read_lines(Path(path)):
             if not text.startswith("#"):
                 where, fields = f"{path}:{line}", text.split()
                 # Keypoints follow the box, and would pass for a polygon's corners.
                 shape = fields[1:5] if self._has_keypoints else fields[1:]
                 corners = self._corners(shape, where)
-                self._gathered.add_box(image, corners, self._label(fields[0], where), line)
+                self._gathered.add_box(image, corners, _label(fields[0], labels, where), line)
                 if self._outlines:  # The four numbers of a box count as no polygon.
                     points = [number(field, where, "a coordinate") for field in shape]
                     self._outlines.add(msgspec.json.encode(points))
@@ -246,14 +314,6 @@ class _LabelRows:
             annotations.outlines = self._outlines.finish(*columns, normalized=True)
         return annotations
 
-    def _label(self, text: str, where: str) -> int:
-        label = number(text, where, "the class")
-        if not label.is_integer() or not 0 <= label < self._n_classes:
-            raise UserError(
-                f"{where}: the class is {text}, but `names` has 0 to {self._n_classes - 1}"
-            )
-        return int(label)
-
     def _corners(self, fields: list[str], where: str) -> Corners:
         if len(fields) < 4 or len(fields) % 2:
             hint = "; is the last a confidence, a track id or an angle?" if len(fields) > 4 else ""
@@ -272,6 +332,13 @@ class _LabelRows:
             return around_centre(*values)
         self._has_polygons = True
         return around_points(values)
+
+
+def _label(text: str, labels: list[int], where: str) -> int:
+    label = number(text, where, "the class")
+    if not label.is_integer() or not 0 <= label < len(labels):
+        raise UserError(f"{where}: the class is {text}, but `names` has 0 to {len(labels) - 1}")
+    return labels[int(label)]
 
 
 def _require_shares(values: Sequence[float], where: str) -> None:

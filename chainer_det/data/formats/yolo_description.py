@@ -4,11 +4,11 @@ import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from chainer_det.config.tree import origin_of
 from chainer_det.config.yaml_text import parse_file
-from chainer_det.data.checking.findings import Findings
+from chainer_det.data.checking.findings import Findings, setting
 from chainer_det.data.formats.parsing.finding_files import (
     Listing,
     child,
@@ -16,13 +16,18 @@ from chainer_det.data.formats.parsing.finding_files import (
     path_parts,
     read_lines,
 )
+from chainer_det.data.images import SUFFIXES
+from chainer_det.data.names import name_key
 from chainer_det.errors import UserError, listing, suggest
 
 VALIDATION = ("val", "valid", "validation")
 SPLITS = ("train", *VALIDATION, "test")
 DESCRIPTIONS = ("data.yaml", "data.yml", "dataset.yaml", "obj.data")
+HOLD_OUT = "to set a part of the training data aside, set 'data.valid={type: Holdout}'"
 CLASS_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
 MAX_UNNAMED_CLASSES = 100_000
+
+ClassLists = Literal["auto", "folder", "description"]
 
 
 class _Located(NamedTuple):
@@ -36,12 +41,15 @@ class Description:
     def __init__(self, data: Path, beside_first: bool = False) -> None:
         self.path = _find_description(data) if data.is_dir() else data
         self._beside_first = beside_first
-        if self.path.suffix.lower() in (".txt", ".names", ".labels"):
-            self._folder = data if data.is_dir() else _root_of_class_list(data)
-            self._settings = {"names": str(self.path), **_splits_in(self._folder)}
+        self.is_class_list = self.path.suffix.lower() in (".txt", ".names", ".labels")
+        if self.is_class_list:
+            self.folder = data if data.is_dir() else _root_of_class_list(data)
+            self._settings = {"names": str(self.path), **_splits_in(self.folder)}
         else:
-            self._folder = self.path.parent
+            self.folder = self.path.parent
             self._settings = _read_settings(self.path)
+            if not self.splits():
+                self._settings |= _splits_in(self.folder)
         self.has_keypoints = "kpt_shape" in self._settings
 
     def class_names(self) -> list[str]:
@@ -64,6 +72,30 @@ class Description:
             )
         return names
 
+    def names_in(self, folder: Path, rule: ClassLists) -> list[str] | None:
+        """Returns the classes of a folder of label files, if it has a list of its own."""
+        own = None if rule == "description" else self._nearest_list(folder)
+        names = [text for _, text in read_lines(own)] if own else []
+        if not names or self.is_class_list or rule == "folder":
+            return names or None
+        for number, (name, described) in enumerate(zip(names, self.class_names())):
+            if name_key(name) != name_key(described):
+                raise UserError(
+                    f"{own} calls class {number} {name!r}, but {self.path} calls it {described!r}."
+                    f"\nIf the first is right, set {setting('class_lists', 'folder')}"
+                    f"\nIf the second is right, set {setting('class_lists', 'description')}"
+                )
+        return None
+
+    def _nearest_list(self, folder: Path) -> Path | None:
+        for place in (folder, *folder.parents):
+            is_home = place == self.path.parent and (self.is_class_list or place != folder)
+            if is_home or not (place == folder or place.is_relative_to(self.folder)):
+                return None
+            if own := class_list_in(place):
+                return own
+        return None
+
     def splits(self) -> list[str]:
         return [key for key in SPLITS if self._settings.get(key)]
 
@@ -73,7 +105,7 @@ class Description:
         key = next((key for key in keys if self._settings.get(key)), None)
         if key is None:
             known = self.splits()
-            hint = "; `{type: Holdout}` sets a part of train aside" if known == ["train"] else ""
+            hint = f"; {HOLD_OUT}" if known == ["train"] else ""
             raise UserError(f"{self.path}: has no split {split!r}{hint or suggest(split, known)}")
         base, paths = str(self._settings.get("path") or ""), []
         for text in self._written(key):
@@ -119,7 +151,7 @@ class Description:
         found = self._locate(text, base)
         if found is None:
             raise UserError(
-                f"{self.path}: {text} is not there, nor is any ending of it in {self._folder}"
+                f"{self.path}: {text} is not there, nor is any ending of it in {self.folder}"
             )
         return found
 
@@ -131,11 +163,11 @@ class Description:
         spellings = (written, written.removeprefix("../"))
         proper = [root / spelling for root in roots for spelling in spellings]
         inner = [part for part in path_parts(text) if part != ".."]
-        beside = [self._folder.joinpath(*inner), self._folder / written]
+        beside = [self.folder.joinpath(*inner), self.folder / written]
         # A bare `images` would fit any split, so it is no match for `valid/images`.
         shortest = 2 if len(inner) > 1 and fold(inner[-1]) == "images" else 1
         starts = range(len(inner) - shortest + 1)
-        endings = [self._folder.joinpath(*inner[start:]) for start in starts]
+        endings = [self.folder.joinpath(*inner[start:]) for start in starts]
         if os.path.isabs(written):
             tries = [*proper, *endings]
         elif self._beside_first:
@@ -151,13 +183,13 @@ class Description:
 
     def _roots(self, base: str) -> Iterator[Path]:
         """The folders that `path` may mean. Ultralytics also tries its `datasets` folder."""
-        yield self._folder / base
+        yield self.folder / base
         if self.path.is_symlink():
             yield self.path.resolve().parent / base
         if path_parts(base):
-            for folder in (Path.cwd(), self._folder.parent):
+            for folder in (Path.cwd(), self.folder.parent):
                 yield from (folder / base, folder / "datasets" / base)
-            yield self._folder / "datasets" / base
+            yield self.folder / "datasets" / base
 
 
 def _existing(path: Path) -> Path | None:
@@ -190,8 +222,17 @@ def _find_description(folder: Path) -> Path:
             return found
     raise UserError(
         f"{folder}: holds no data.yaml, obj.data, classes.txt or .names file; "
-        "if its description has another name, give that file as `data`"
+        "if its description has another name, give that file in place of the folder"
     )
+
+
+def class_list_in(folder: Path) -> Path | None:
+    """Returns the folder's own list of classes. `labels.txt` beside `labels.jpg` is none."""
+    present = Listing(folder)
+    for file in (*present.with_suffix(".names"), *filter(None, map(present.child, CLASS_LISTS))):
+        if not present.child(*(file.stem + suffix for suffix in SUFFIXES)):
+            return file
+    return None
 
 
 def _root_of_class_list(path: Path) -> Path:
@@ -208,7 +249,11 @@ def _splits_in(folder: Path) -> dict[str, object]:
         found = top.child(f"{name}.txt") or (inner and inner.child(name))
         if found := found or top.child(name):
             splits[name] = str(child(found, "images") or found)
-    return splits or {"train": str(images or folder)}
+    return splits or {"train": str(all_images(folder))}
+
+
+def all_images(folder: Path) -> Path:
+    return child(folder, "images") or folder
 
 
 def _read_settings(path: Path) -> dict[str, object]:

@@ -1,7 +1,9 @@
 """Masks from a folder of label images, whose pixel values or colours stand for classes."""
 
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import numpy as np
 from chainercv.datasets import voc_semantic_segmentation_label_names as VOC_NAMES
 
 from chainer_det.boxes import Array, Size
+from chainer_det.config.yaml_text import dump_inline
 from chainer_det.data.annotations import Annotations
+from chainer_det.data.checking.findings import setting
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     child,
@@ -26,6 +30,7 @@ MaskClasses = Sequence[str | None] | Mapping[int | str, str | None]
 
 VOC_FOLDER = "SegmentationClass"
 _VOID_VALUE, _VOID_COLOUR = 255, 0xE0E0C0  # VOC's.
+_N_COMPARED = 200  # Masks that are laid over their boxes, to advise on their classes.
 
 
 class LabelImages:
@@ -37,7 +42,7 @@ class LabelImages:
     def __init__(
         self, folder: str | Path, annotations: Annotations, classes: MaskClasses | None
     ) -> None:
-        self.folder = require_folder(folder)
+        self.folder, self._annotations = require_folder(folder), annotations
         self._files = _matching_files(ImageFolder(self.folder), annotations)
         if not any(self._files):
             stem = Path(annotations.file(0)).stem
@@ -45,7 +50,13 @@ class LabelImages:
         by_colour: dict[int, str | None] = {}
         if classes is None:
             classes, by_colour = _listed_beside(self.folder)
-        by_value = _as_table(classes or _implied_classes(self.folder, annotations))
+        classes = classes or _implied_classes(self.folder, annotations)
+        if not classes:
+            raise UserError(
+                f"{self.folder}: nothing says which class each value of these masks stands for. "
+                + self.advice()
+            )
+        by_value = _as_table(classes)
         self._knows_colours = bool(by_colour)
         self._by_value = _mask_values({0: "", _VOID_VALUE: None} | by_value, annotations)
         self._by_colour = _mask_values({0: "", _VOID_COLOUR: None} | by_colour, annotations)
@@ -68,9 +79,38 @@ class LabelImages:
             raise UserError(
                 f"{file}: the mask holds {listing([shown(v) for v in unknown.tolist()])}, but only "
                 f"{listing([shown(k) for k in keys.tolist()], 30)} have a meaning; "
-                f"name each one's class in {'labelmap.txt' if is_colour else '`mask_classes`'}"
+                "name each one's class in "
+                + ("labelmap.txt" if is_colour else setting("mask_classes", "{VALUE: CLASS}"))
             )
         return np.array([table[key] for key in keys], np.int16)[places]
+
+    def advice(self) -> str:
+        """Proposes `mask_classes`: each value gets the class whose boxes fit its pixels best."""
+        table = self._annotations
+        images = [image for image, file in enumerate(self._files) if file]
+        pixels, boxed, shared = Counter[int](), Counter[int](), Counter[tuple[int, int]]()
+        for image in images[:: math.ceil(len(images) / _N_COMPARED)]:
+            values = _read(os.fsdecode(self._files[image]), knows_colours=False)[0].astype(int)
+            pixels.update(_counts(values))
+            rows = slice(*np.searchsorted(table.image, [image, image + 1]))
+            for label in set(table.label[rows].tolist()):
+                inside = np.zeros(values.shape, bool)
+                for box in np.rint(table.bbox[rows][table.label[rows] == label]).astype(int):
+                    inside[box[0] : box[2], box[1] : box[3]] = True
+                boxed[label] += int(inside.sum())
+                shared.update({(v, label): n for v, n in _counts(values[inside]).items()})
+        classes = {}
+        for value in sorted(pixels.keys() - {0}):
+            around = [label for label in boxed if shared[value, label] > 0.7 * pixels[value]]
+            if around:
+                classes[value] = table.label_names[min(around, key=boxed.__getitem__)]
+        if not classes:
+            return f"Name each value's class: {setting('mask_classes', '{VALUE: CLASS}')}"
+        return f"Going by the boxes, set {setting('mask_classes', dump_inline(classes))}"
+
+
+def _counts(values: Array) -> dict[int, int]:
+    return dict(zip(*(column.tolist() for column in np.unique(values, return_counts=True))))
 
 
 def _matching_files(folder: ImageFolder, annotations: Annotations) -> Array:
@@ -106,7 +146,8 @@ def _listed_beside(folder: Path) -> tuple[MaskClasses, dict[int, str | None]]:
     if names and names[0] and not by_colour:
         raise UserError(
             f"{path}: does not start with the background, so it is unclear which value each class "
-            "has; set `mask_classes`"
+            "has. If its first class has the value 1, set "
+            + setting("mask_classes", dump_inline(dict(enumerate(names, 1))))
         )
     if names and names[0]:  # Then only the colours are certain.
         return {0: ""}, by_colour
@@ -121,10 +162,7 @@ def _implied_classes(folder: Path, annotations: Annotations) -> MaskClasses:
     is_numbered = annotations.normalized or ids == list(range(1, len(names) + 1))
     if is_numbered or len(names) == 1:
         return dict(enumerate(names, 1))
-    raise UserError(
-        f"{folder}: nothing says which class each value of these masks stands for. List them from "
-        f"0 on, as in `mask_classes: [background, {', '.join(names[:2])}, ...]`"
-    )
+    return {}
 
 
 def _as_table(classes: MaskClasses) -> dict[int, str | None]:

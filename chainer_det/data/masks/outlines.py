@@ -44,6 +44,11 @@ class Outlines:
         columns = {name: getattr(self, name)[rows] for name in ("span", "label", "bbox", "line")}
         return replace(self, image=(np.cumsum(keep) - 1)[self.image[rows]], **columns)
 
+    def only_classes(self, keep: Array) -> "Outlines":
+        rows = keep[self.label]
+        columns = {name: getattr(self, name)[rows] for name in ("span", "image", "bbox", "line")}
+        return replace(self, label=(np.cumsum(keep) - 1)[self.label[rows]], **columns)
+
     def rows_of(self, image: int) -> range:
         return range(*np.searchsorted(self.image, [image, image + 1]))
 

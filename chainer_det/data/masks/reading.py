@@ -6,7 +6,7 @@ import numpy as np
 
 from chainer_det.boxes import Array, Size
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.checking.findings import ErrorList
+from chainer_det.data.checking.findings import ErrorList, setting
 from chainer_det.data.masks.label_images import LabelImages, MaskClasses
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
@@ -26,7 +26,9 @@ class Masks:
         if not isinstance(source, bool):
             self._images = LabelImages(source, annotations, classes)
         elif annotations.outlines is None:
-            raise UserError("masks: for this format, name the folder of the label images")
+            raise UserError(
+                f"this format needs its folder of label images: {setting('masks', 'FOLDER')}"
+            )
         elif classes is not None:
             raise UserError("mask_classes is for a folder of label images, not for outlines")
 
@@ -54,8 +56,8 @@ class Masks:
         errors.raise_any()
         if len(table.bbox) and not shows_objects:
             raise UserError(
-                f"{self._images.folder}: the masks hold only background (0) and void (255). If 255 "
-                f"marks the objects, set `mask_classes: {{255: {table.label_names[0]}}}`"
+                f"{self._images.folder}: the masks hold only background (0) and void (255). "
+                + self._images.advice()
                 if self._images
                 else f"{table.sources[0]}: `masks` is on, but no object has a polygon or RLE"
             )

@@ -31,6 +31,7 @@ _SPLITS = {
     "testing": "test",
 }
 SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
+_BARE_SPLIT = re.compile(rf"{SPLIT_WORD.pattern}([\W\d_]|set|data|images)*")
 
 _XML_ROOT = r"\A(?:\s|<[?!][^<]*>)*+<(?:\w+:)?"
 _YAML_SIGNS = {YOLO_DESCRIPTION: r"\b(names|nc)[\"']?\s*:"}
@@ -41,7 +42,7 @@ _SIGNS = {
         "LabelMe": r'(?s)\A\s*\{.*?"(shapes|imagePath|imageData)"\s*:',
     },
     ".xml": {"VOC": rf"(?i){_XML_ROOT}annotation\b", "CVAT": rf"{_XML_ROOT}annotations\b"},
-    ".txt": {"YOLO": r"\A\s*+(\Z|[\d.]+([ \t]+[-+\d.,eE]+){4})"},
+    ".txt": {"YOLO": r"\A(?:\s|#.*)*+(\Z|[\d.]+([ \t]+[-+\d.,eE]+){4})"},
     ".yaml": _YAML_SIGNS,
     ".yml": _YAML_SIGNS,
     ".data": {YOLO_DESCRIPTION: r"(?mi)^[ \t]*(names|classes)\s*="},
@@ -81,7 +82,7 @@ def first_image(path: Path) -> str | None:
     try:
         if path.suffix.lower() in TABLES and path.is_file():
             rows = Rows(path, "latin-1")  # Any bytes pass; the reader minds the encoding.
-            header, columns = find_columns(rows, {})
+            header, columns = find_columns(rows, {}, strict=False)
             below = (cells for line, cells in rows.opening() if not header or line > header[0])
             name = "".join(next(below, [])[columns["image"] :][:1])
             return name.encode("latin-1", "replace").decode(errors="replace")
@@ -126,6 +127,17 @@ class Folder:
         """The subfolders with a name such as `valid` or `train2017`, each after its split."""
         found = [(split, f) for f in self.subfolders if (split := split_in(f.path.name))]
         return found if len(found) <= N_SAMPLED else []
+
+    def divisions(self) -> list[tuple[str, "Folder"]]:
+        """Returns the `split_folders`, unless `train` is only one of several classes or sites."""
+        found = self.split_folders()
+        if {split for split, _ in found} != {"train"} or len(found) == len(self.subfolders):
+            return found
+        is_bare = all(_BARE_SPLIT.fullmatch(folder.path.name.lower()) for _, folder in found)
+        others = [folder for folder in self.subfolders if not split_in(folder.path.name)]
+        kinds = [kind for kind in ("VOC", "LabelMe") if found[0][1].holds(kind, depth=0)]
+        n_alike = sum(f.holds(kind, depth=0) for f in others[:N_SAMPLED] for kind in kinds)
+        return [] if n_alike > is_bare else found
 
     @functools.cached_property
     def files(self) -> dict[str, list[Path]]:

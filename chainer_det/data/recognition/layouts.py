@@ -1,17 +1,27 @@
 """The ways in which tools lay out an export, and the dataset nodes that read each."""
 
 import contextlib
+import html
 import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import webencodings
+
 from chainer_det.data.checking.findings import Findings
+from chainer_det.data.formats.cvat import MAX_MEGABYTES
 from chainer_det.data.formats.parsing.finding_files import fold
 from chainer_det.data.formats.voc import IMAGE_FOLDERS
-from chainer_det.data.formats.yolo import label_folders
-from chainer_det.data.formats.yolo_description import CLASS_LISTS, DESCRIPTIONS, Description
+from chainer_det.data.formats.yolo import images_in, is_image_list, label_folders
+from chainer_det.data.formats.yolo_description import (
+    CLASS_LISTS,
+    DESCRIPTIONS,
+    Description,
+    all_images,
+    class_list_in,
+)
 from chainer_det.data.recognition.folders import (
     N_SAMPLED,
     SPLIT_WORD,
@@ -25,15 +35,16 @@ from chainer_det.data.recognition.folders import (
     split_in,
 )
 from chainer_det.errors import UserError
+from chainer_det.files import read_bytes
 from chainer_det.outputs import MANIFEST
 
 Node = dict[str, str]
 Export = dict[str, list[Node]]  # By split.
 
 WHOLE = "whole"  # The only split of an export that is not divided.
-_ANNOTATION_FOLDERS = ("annotations", "annotation", "xml", "xmls", "labels", "ann", "json")
+ANNOTATION_FOLDERS = ("annotations", "annotation", "xml", "xmls", "labels", "ann", "json")
 _FILE_FORMATS = {".json": "COCO", ".xml": "CVAT", **dict.fromkeys(TABLES, "CSV")}
-_FOLDER_FORMATS = ("VOC", "LabelMe")  # These have a file for each image.
+FOLDER_FORMATS = ("VOC", "LabelMe")  # These have a file for each image.
 
 logger = logging.getLogger(__package__)
 
@@ -44,32 +55,64 @@ def find_exports(path: Path) -> list[Export]:
         folder = Folder(path)
         return _in_folder(folder) or _part_of_yolo(path) or _further_down(folder, 2)
     suffix, kind = path.suffix.lower(), format_of(path)
-    if kind in _FOLDER_FORMATS:
+    if kind in FOLDER_FORMATS:
         raise UserError(f"{path} is the {kind} file of one image; give its folder")
     if suffix in _FILE_FORMATS:  # If it is something else, the reader says so.
-        inside = fold(path.parent.name) in _ANNOTATION_FOLDERS
-        root = Folder(path.parent.parent if inside else path.parent)
-        return [_file_export(_FILE_FORMATS[suffix], path, root)]
-    if suffix in (".yaml", ".yml", ".data", ".names") or fold(path.name) in CLASS_LISTS:
+        return [file_export(_FILE_FORMATS[suffix], path, Folder(root_of(path)))]
+    if suffix in (".yaml", ".yml", ".data") or is_class_list(path):
         return [_yolo_export(path)]
     if suffix == ".txt" and fold(path.parent.parent.name) == "imagesets":
         return [{WHOLE: [{"type": "VOC", "root": str(path.parents[2]), "split": path.stem}]}]
-    return _part_of_yolo(path)
+    return _part_of_yolo(path) or _list_of_images(path)
+
+
+def is_class_list(path: Path) -> bool:
+    return path.suffix.lower() == ".names" or fold(path.name) in CLASS_LISTS
+
+
+def root_of(file: Path) -> Path:
+    """Returns the folder of the export that an annotation file belongs to."""
+    return file.parent.parent if fold(file.parent.name) in ANNOTATION_FOLDERS else file.parent
+
+
+def yolo_description_in(folder: Path) -> Path | None:
+    """Returns the file in this folder that names YOLO's classes."""
+    return next(iter(_yolo_descriptions(Folder(folder))), None) or class_list_in(folder)
+
+
+def _list_of_images(path: Path) -> list[Export]:
+    """Reads a text file that lists some of a YOLO or VOC dataset's images."""
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return []
+    found: list[Node] = []
+    for folder in path.parents[:2]:
+        for export in _in_folder(Folder(folder), with_splits=False):
+            node = next(iter(export.values()))[0]
+            if node["type"] == "YOLO" and is_image_list(path):
+                found.append({"type": "YOLO", "data": node["data"], "images": str(path)})
+            elif node["type"] == "VOC" and node["root"] == str(folder):
+                found.append(node | {"split": str(path.relative_to(folder))})
+        if found:
+            return [{WHOLE: [node]} for node in found]
+    return []
 
 
 def why_no_export(path: Path) -> str:
     """The rest of a sentence about a path in which nothing was found."""
     if not path.is_dir():
-        return "is not an annotation file, nor a folder. Unpack an archive first."
+        return (
+            "is not an annotation file, nor a folder, nor a list of YOLO or VOC images. "
+            "Unpack an archive first."
+        )
     folder = Folder(path)
     if _has_yolo_labels(folder):
         return "has YOLO's label files, but needs one data.yaml or classes.txt for their classes."
-    places = (folder, *folder.named(*_ANNOTATION_FOLDERS))
+    places = (folder, *folder.named(*ANNOTATION_FOLDERS))
     files = [f for place in places for f in place.files.get(UNKNOWN, [])]
     if files := [file for file in files if file.suffix.lower() in _FILE_FORMATS]:
         advice = f"{files[0]} is damaged or of another format; give that file to see which."
     else:
-        advice = "Give the export's own folder, or a node such as {type: VOC, root: DIR}."
+        advice = "Give the export's own folder, or a node: 'data.train={type: VOC, root: DIR}'"
     return f"holds no COCO, VOC, YOLO, CSV, LabelMe or CVAT annotations. {advice}"
 
 
@@ -79,13 +122,13 @@ def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:
     class_list = folder.path / "classes.txt"
     if os.path.isfile(class_list) and os.path.isfile(folder.path / MANIFEST):
         for node in (node for export in found for nodes in export.values() for node in nodes):
-            if node["type"] in (*_FOLDER_FORMATS, "CSV"):
+            if node["type"] in (*FOLDER_FORMATS, "CSV"):
                 node["class_list"] = str(class_list)
     if not with_splits:
         return found
     divided = {_type_of(export) for export in found if WHOLE not in export}
     parts = []
-    for split, sub in folder.split_folders():
+    for split, sub in folder.divisions():
         for export in _in_folder(sub, with_splits=False):
             if len(export) == 1 and _type_of(export) not in divided:
                 parts += [(split, sub.path.name, nodes) for nodes in export.values()]
@@ -94,10 +137,10 @@ def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:
 
 def _further_down(folder: Folder, depth: int) -> list[Export]:
     """An archive unpacks into a folder of its own, and people label a folder at a time."""
-    if not depth or len(folder.subfolders) > N_SAMPLED:
+    if not depth:
         return []
-    found = [e for sub in folder.subfolders for e in _in_folder(sub)]
-    for kind in _FOLDER_FORMATS:
+    found = [e for sub in folder.subfolders[:N_SAMPLED] for e in _in_folder(sub)]
+    for kind in FOLDER_FORMATS:
         flat = [{WHOLE: [{"type": kind, "root": str(sub.path)}]} for sub in folder.subfolders]
         if len(found) > 1 and all(export in flat for export in found):
             return [{WHOLE: [{"type": kind, "root": str(folder.path)}]}]
@@ -148,15 +191,19 @@ def _prefer_divided(exports: list[Export]) -> list[Export]:
 
 
 def _yolo(folder: Folder) -> list[Export]:
-    files = folder.files.get(YOLO_DESCRIPTION, [])
-    usual = [file for name in DESCRIPTIONS for file in files if fold(file.name) == name]
-    if files:
-        return [_yolo_export(file) for file in usual[:1] or files]
+    if files := _yolo_descriptions(folder):
+        return list(map(_yolo_export, files))
     # Other formats come with lists of classes too.
     if _has_yolo_labels(folder):
         with contextlib.suppress(UserError):
             return [_yolo_export(folder.path)]
     return []
+
+
+def _yolo_descriptions(folder: Folder) -> list[Path]:
+    files = folder.files.get(YOLO_DESCRIPTION, [])
+    usual = [file for name in DESCRIPTIONS for file in files if fold(file.name) == name]
+    return usual[:1] or files
 
 
 def _has_yolo_labels(folder: Folder) -> bool:
@@ -168,12 +215,19 @@ def _yolo_export(data: Path) -> Export:
     description = Description(data)
     export: Export = {}
     seen = []
+    if not any(_entries(description, key) for key in description.splits()):
+        images = all_images(description.folder)
+        if _is_labelled(images) and not Folder(images).split_folders():
+            logger.warning(f"{description.path}: none of its paths is there, so {images} is read.")
+            return {WHOLE: [{"type": "YOLO", "data": str(data), "images": str(images)}]}
     for key in description.splits():
         split = split_in(key) or key
         entries = _entries(description, key)
         # Roboflow lists all three splits, whether it exports them or not.
         if split != "train" and not entries:
             logger.warning(f"{description.path}: `{key}` is passed over, as its path is not there.")
+        elif split != "train" and not any(_has_images(entry, description) for entry in entries):
+            logger.warning(f"{description.path}: `{key}` is passed over, as it has no images.")
         elif split == "test" and not any(map(_is_labelled, entries)):
             logger.warning(f"{description.path}: `{key}` is passed over, as it has no labels.")
         elif entries not in seen:  # `val` is required, so people repeat `train` there.
@@ -189,6 +243,12 @@ def _entries(description: Description, key: str) -> list[Path]:
         return description.entries(key, Findings())
     except UserError:
         return []
+
+
+def _has_images(entry: Path, description: Description) -> bool:
+    if entry.is_dir():
+        return bool(images_in(entry, description.path, Findings()))
+    return bool((head(entry) or "").strip())
 
 
 def _is_labelled(entry: Path) -> bool:
@@ -211,8 +271,8 @@ def _part_of_yolo(path: Path) -> list[Export]:
 
 def _file_for_each_image(folder: Folder) -> Iterator[Export]:
     images = folder.named(*IMAGE_FOLDERS)
-    for kind in _FOLDER_FORMATS:
-        places = [f for f in folder.named(*_ANNOTATION_FOLDERS) if f.holds(kind)]
+    for kind in FOLDER_FORMATS:
+        places = [f for f in folder.named(*ANNOTATION_FOLDERS) if f.holds(kind)]
         places += [folder] if kind in folder.files else [f for f in images if f.holds(kind)]
         if not places:
             continue
@@ -222,7 +282,7 @@ def _file_for_each_image(folder: Folder) -> Iterator[Export]:
             continue
         apart = images if place not in images else []
         parts = []
-        for split, sub in place.split_folders() if place is not folder else ():
+        for split, sub in place.divisions() if place is not folder else ():
             if sub.holds(kind):
                 same_name = [f for parent in apart for f in parent.named(sub.path.name)]
                 parts.append((split, sub.path.name, [_folder_node(kind, sub, same_name + apart)]))
@@ -254,11 +314,11 @@ def _voc_lists(root: Folder) -> Export:
 def _file_for_all_images(folder: Folder) -> list[Export]:
     whole, parts = [], []
     for kind in dict.fromkeys(_FILE_FORMATS.values()):
-        places = (folder, *folder.named(*_ANNOTATION_FOLDERS))
+        places = (folder, *folder.named(*ANNOTATION_FOLDERS))
         files = [file for place in places for file in place.files.get(kind, [])]
         # COCO's own folder has captions and keypoints too.
         for file in [file for file in files if file.name.startswith("instances")] or files:
-            export, split = _file_export(kind, file, folder), split_in(file.stem)
+            export, split = file_export(kind, file, folder), split_in(file.stem)
             if split and WHOLE in export:
                 parts.append((split, file.name, export[WHOLE]))
             else:
@@ -266,14 +326,26 @@ def _file_for_all_images(folder: Folder) -> list[Export]:
     return _prefer_divided([*whole, *_gather(parts)])
 
 
-def _file_export(kind: str, file: Path, root: Folder) -> Export:
+def file_export(kind: str, file: Path, root: Folder) -> Export:
     node = {"type": kind, "annotations": str(file), "images": str(_images_of(file, root))}
-    # The tasks of a CVAT project each name their subset.
-    subsets = re.findall(r"<subset>([^<]+)</subset>", head(file) or "") if kind == "CVAT" else []
     export: Export = {}
-    for subset in dict.fromkeys(subsets):
-        export.setdefault(split_in(subset) or "train", []).append({**node, "subset": subset})
-    return _without_trainval(export) if len(export) > 1 else {WHOLE: [node]}
+    for subset in _cvat_subsets(file) if kind == "CVAT" else ():
+        export.setdefault(split_of(subset), []).append({**node, "subset": subset})
+    return export if len(export) > 1 else {WHOLE: [node]}
+
+
+def split_of(name: str) -> str:
+    """Returns the split for images that are in no other: `train`, unless the name says."""
+    split = split_in(name)
+    return split if split in ("valid", "test") else "train"
+
+
+def _cvat_subsets(file: Path) -> list[str]:
+    """Returns the subsets of a project, if every image has one."""
+    text = webencodings.decode(read_bytes(file, MAX_MEGABYTES), "utf-8", errors="replace")[0]
+    found = re.findall(r"""<image\s(?:[^<>]*?\bsubset=(["'])(.*?)\1)?""", text)
+    subsets = list(dict.fromkeys(html.unescape(subset).strip() for _, subset in found))
+    return subsets if all(subsets) else []
 
 
 def _images_of(file: Path, root: Folder) -> Path:

@@ -109,6 +109,7 @@ def test_labelme_joins_groups_and_counts_what_it_leaves_out():
         "unfinished shapes left out": 1,
         "shapes labelled __ignore__ left out": 1,
         "groups of shapes joined into one box": 1,
+        "boxes marked difficult, which only `use_difficult` trains on": 1,
         "JSON files that are not LabelMe's left out": 1,
         "images without a JSON file left out": 1,
     }
@@ -163,7 +164,8 @@ def test_cvat_masks_flags_subsets_and_other_shapes():
     )
     dataset = CVAT(file)
     assert boxes(dataset) == [("m", [2, 3, 6, 6])] and dataset.record(0).crowd.all()
-    assert findings(dataset) == {f"shapes of the type {t} left out": 1 for t in ("polyline", "tag")}
+    left_out = {f"shapes of the type {t} left out": 1 for t in ("polyline", "tag")}
+    assert findings(dataset) == left_out | {"crowd regions, which are not trained on": 1}
     part = CVAT(file, subset="Test")
     assert len(part) == 1 and part.record(0).file.endswith("Test/a.png")
     with pytest.raises(UserError, match="no subset 'test'; did you mean Test"):

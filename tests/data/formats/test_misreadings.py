@@ -122,7 +122,7 @@ def test_coco_without_annotations_or_sizes():
 
 def test_spellings_of_flags():
     entries = [{"difficult": 1}, {"attributes": {"Ignore": "true"}}, {"is_crowd": True}]
-    record = coco(*(XYWH | entry for entry in entries)).record(0)
+    record = coco(*({"bbox": [x, 6, 9, 9]} | entry for x, entry in enumerate(entries))).record(0)
     assert (record.difficult.tolist(), record.crowd.tolist()) == ([1, 1, 0], [0, 0, 1])
     voc(f"<iscrowd>1</iscrowd><Ignore>1</Ignore>{BNDBOX}")
     assert VOC(".").record(0).crowd.all() and VOC(".").record(0).difficult.all()
@@ -167,7 +167,7 @@ def test_xml_encodings(declared, actual, name):
         ('image,at\na.png,"(8,6,40,30)"', {"columns": {"bbox": "at"}, "box_format": "xyxy"}, BOX, ""),
         ("image,x1,y1,x2,y2,x3,y3,x4,y4\na.png,8,9,20,6,40,20,30,30", {}, BOX, ""),
         ("image,label,cx,cy,w,h,Angle (deg)\na.png,cat,24,18,32,24,90", {}, TURNED, "rotated"),
-        ("image,label,cx,cy,w,h,angle\na.png,cat,24,18,32,24,90", {}, BOX, "columns: {degrees"),
+        ("image,label,cx,cy,w,h,angle\na.png,cat,24,18,32,24,90", {}, BOX, "columns.degrees=7"),
         ("image,cx,cy,w,h,angle\na.png,24,18,32,24,1.5708", {"columns": {"radians": "angle"}}, TURNED, "rotated"),
         ("image,x,y,w,h,conf,img_w,img_h\na.png,8,6,32,24,.4,NaN,NaN", {}, BOX, "confidence"),
     ],
@@ -189,8 +189,8 @@ def test_yolo_tracker_rows_and_triangles():
 
 def test_repeated_boxes():
     path = yolo(a=f"{ROW}\n0 .5 .5 .1 .1\n{ROW}", b=ROW)
-    assert len(boxes(YOLO(path))) == 3 and "a.txt:3" in found(YOLO(path))
-    dataset = YOLO(path, repeated_boxes="drop")
+    assert len(boxes(YOLO(path, repeated_boxes="keep"))) == 3 and "a.txt:3" in found(YOLO(path))
+    dataset = YOLO(path)
     assert len(boxes(dataset)) == 2 and boxes(dataset, 1) == [BOX]
 
 

@@ -149,7 +149,9 @@ def test_a_split_that_repeats_the_training_images_is_no_validation():
     assert widths("data=x") == {"train": [40] * 2, "valid": [40]}
     os.rename("x", "yolo")
     export("voc lists", ["valid", "train"])
-    os.remove("x/ImageSets/Main/train.txt")
+    os.rename("x/ImageSets/Main/train.txt", "x/ImageSets/Main/trainval.txt")
+    with open("x/ImageSets/Main/trainval.txt", "a") as both:
+        both.write(Path("x/ImageSets/Main/valid.txt").read_text())
     data = load_config("finetune", ["data=x"])["data"]
     assert (data["train"]["split"], data["valid"]["type"]) == ("trainval", "Holdout")
 

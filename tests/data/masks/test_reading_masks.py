@@ -162,7 +162,7 @@ def test_a_folder_of_label_images_and_what_check_says_of_it(cli):
         blank_image(f"images/{name}.jpg", 30, 20)
     write("a.csv", "images/a.jpg,1,1,9,9,cell\nimages/b.jpg,1,1,9,9,cell\n")
     save("labels/a.png", painted((255, 1, 1, 9, 9)))
-    with pytest.raises(UserError, match=r"mask_classes: \{255: cell\}"):
+    with pytest.raises(UserError, match=r"mask_classes=\{255: cell\}"):
         CSV("a.csv", masks="labels").verify()
     node = "{type: CSV, annotations: a.csv, masks: labels, mask_classes: {255: cell}}"
     check = ("check", experiment(), f"data.train={node}", "data.valid=null")
