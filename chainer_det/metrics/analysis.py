@@ -135,7 +135,7 @@ class Analysis:
         order, no = np.arange(len(wrong.bbox)), np.zeros(len(missed.bbox), bool)
         (boxes,) = match(found, true, order, [MATCH_IOU], no, no, no)
         np.add.at(counts, (np.append(missed.label, background)[boxes], wrong.label), 1)
-        np.add.at(counts, (np.delete(missed.label, boxes[boxes != NO_BOX]), background), 1)
+        np.add.at(counts[:, background], np.delete(missed.label, boxes[boxes != NO_BOX]), 1)
         return counts
 
     def _false_alarms(self, threshold: float) -> Array:
