@@ -1,6 +1,5 @@
 PYTHON ?= python3
 CUDA ?= cuda13
-STAND_IN ?= ../shared/tools/cupy_on_cpu
 BIN := .venv/bin
 INSTALL_INPUTS := pyproject.toml setup.py $(wildcard build_support/*.py)
 
@@ -19,10 +18,10 @@ test-cuda: test-stand-in
 	.venv-$(CUDA)/bin/python -c "import chainer, cupy"
 	.venv-$(CUDA)/bin/pytest tests/cuda
 
-# GPU code on a stand-in for CuPy that computes on the CPU. Without the stand-in, these tests skip.
+# GPU code on a stand-in for CuPy that computes on the CPU.
 test-stand-in: .venv/.installed-dev
-	PYTHONPATH=$(abspath $(STAND_IN)) CUPY_ON_CPU_DEVICES=2 \
-		$(BIN)/pytest -n 2 -m on_gpu
+	PYTHONPATH=$(CURDIR)/tests/stand_in/cupy_on_cpu CUPY_ON_CPU_DEVICES=2 \
+		$(BIN)/pytest -n 2 -m on_gpu --no-skips
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -5,9 +5,11 @@ import ctypes
 import importlib.util
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import chainer
@@ -19,7 +21,7 @@ from chainer_det.kernels.gpu import cudnn, many
 from chainer_det.kernels.window import Window
 from chainer_det.runtime import cuda_libraries
 from chainer_det.runtime.device import count_gpus
-from tests.support import build, experiment, logged, run_tool
+from tests.support import ROOT, build, experiment, logged, run_tool
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="CuPy is absent")
 on_cudnn_9 = pytest.mark.skipif(cuda._cupy_major < 14, reason="Chainer binds cuDNN 8 itself")
@@ -197,6 +199,13 @@ def test_without_a_driver_it_trains_on_the_cpu_and_says_so():
     assert "GPU 0 cannot be used: CUDA cannot start" in run_tool(
         "train", "exp.yaml", "device=0", status=2
     )
+
+
+@pytest.mark.skipif(cuda._cupy_major < 14, reason="the stand-in follows CuPy 14")
+def test_the_stand_in_offers_nothing_that_cupy_lacks():
+    folder, site = ROOT / "tests/stand_in", Path(cuda.cupy.__file__).parents[1]
+    environment = os.environ | {"PYTHONPATH": str(folder / "cupy_on_cpu")}
+    subprocess.check_call([sys.executable, folder / "compare_with_cupy.py", site], env=environment)
 
 
 @on_cudnn_9
