@@ -94,8 +94,14 @@ def blank_image(path, width=100, height=80):
     return path
 
 
+def masks_for(family):
+    """The option that a training set of `Shapes` needs for this family."""
+    return " masks: true," if family == "multitask" else ""
+
+
 def experiment(family="ssd", path="exp.yaml"):
-    return write(path, EXPERIMENT.replace("MODEL", MODELS[family]))
+    text = EXPERIMENT.replace("MODEL", MODELS[family])
+    return write(path, text.replace("length: 10,", f"length: 10,{masks_for(family)}"))
 
 
 def classifier(path="exp.yaml"):

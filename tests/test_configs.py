@@ -8,10 +8,7 @@ from chainer_det.config.inheritance import bundled_configs
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.training.timing.timeline import Timeline
 
-SMALL = [
-    "data.train={type: Shapes, length: 2}",
-    "data.valid={type: Shapes, length: 1, masks: true}",
-]
+SMALL = ["data.train={type: Shapes, length: 2}", "data.valid={type: Shapes, length: 1}"]
 SMALL += ["data.batch_size=1", "data.workers=0", "model.pretrained=null"]
 # The stop, and the rate after so many iterations.
 RECIPES = {
@@ -33,7 +30,8 @@ RECIPES = {
 def test_bundled_config(name):
     two_stage = ["model.min_size=96", "model.max_size=128"] if "rcnn" in name else []
     darknet = ["train_chain.sizes=[64]", "updater.accumulate=1"] if "voc/yolo" in name else []
-    trainer = build_trainer(load_config(name, [*SMALL, *two_stage, *darknet]))
+    masks = ["data.train.masks=true", "data.valid.masks=true"] if "multitask" in name else []
+    trainer = build_trainer(load_config(name, [*SMALL, *two_stage, *darknet, *masks]))
     optimizer = trainer.updater.get_optimizer("main")
     if name in RECIPES:
         setting, timeline = trainer.get_extension("lr_drop").setting, Timeline.of(trainer)

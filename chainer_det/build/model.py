@@ -11,7 +11,6 @@ from chainer_det.build.context import Context
 from chainer_det.config.components import Component
 from chainer_det.config.inheritance import bundled_configs
 from chainer_det.data.classification import require_one_class_each
-from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.errors import UserError
 from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.classifier.network import Classifier
@@ -48,14 +47,7 @@ def build_model(node: Component, context: Context) -> chainer.Link:
 def build_train_chain(config: Config, context: Context) -> chainer.Link:
     model = context.model
     assert model is not None
-    node, train = config.get("train_chain"), context.datasets.get("train")
-    if (
-        isinstance(model, DetectorModel)
-        and model.predicts_masks
-        and train
-        and not with_masks(train)
-    ):
-        logger.warning("data.train has no masks for the model to learn: set `masks: true` there.")
+    node = config.get("train_chain")
     family = family_of(model)
     suited = family and family.default_chain(model)
     if isinstance(model, Classifier):

@@ -16,6 +16,7 @@ from chainer_det.build.context import Context
 from chainer_det.build.datasets import build_data
 from chainer_det.build.extensions import add_extensions
 from chainer_det.build.model import build_model, build_train_chain, load_initial_weights
+from chainer_det.build.unused_settings import refuse_unused
 from chainer_det.build.update import (
     build_loader,
     build_optimizer,
@@ -133,6 +134,8 @@ def assemble(
     batch_size = config["data"]["batch_size"] * n_accumulated(config)
     batch_ratio = Fraction(batch_size, config.get("reference_batch_size") or batch_size)
     stop = Stop(context.build(config["stop"]), comm, config.get("reference_batch_size"))
+    if fresh:
+        refuse_unused(config, context, stop)
     loader = context.iterator = build_loader(config, context, stop, sampling)
     stop.order = loader.order
     shape_lazy_parameters(config, context, fresh)

@@ -19,16 +19,17 @@ from tests import support
 from tests.inference.test_export import IMAGE, assert_same_detections
 from tests.support import MODELS, ROOT, arrays, build, logged, needs_mpi, train, write
 
-SETTINGS = [
-    # Of several shapes, so that padding matters, and with an image that has no box.
-    "data.train=[{type: Shapes, length: 7, size: 64}, {type: CSV, annotations: a.csv}]",
-    "stop=[4,iteration]",
-    "optimizer.lr=1e-3",
-]
+SETTINGS = ["stop=[4,iteration]", "optimizer.lr=1e-3"]
 
 
 def write_project(family):
-    support.experiment(family)
+    # Of several shapes, so that padding matters, and with an image that has no box.
+    shapes = f"{{type: Shapes, length: 7,{support.masks_for(family)} size: 64}}"
+    support.experiment(family, "small.yaml")
+    write(
+        "exp.yaml",
+        f"extends: small.yaml\ndata: {{train: [{shapes}, {{type: CSV, annotations: a.csv}}]}}",
+    )
     for i, width in enumerate((64, 40, 90, 70)):
         support.blank_image(f"{i}.png", width, 50)
     write("a.csv", "".join(f"{i}.png,5,5,30,40,star\n" for i in range(3)) + "3.png,,,,,\n")
@@ -59,11 +60,19 @@ def test_it_declares_its_parts_and_predicts_as_chainercv_does(project):
 
 
 def test_it_learns(project, device):
-    one_batch = ["data.train={type: Shapes, length: 2, size: 64}", "data.batch_size=2"]
+    one_batch = ["data.train.length=2", "data.batch_size=2"]
     settings = ["data.augment=[]", "optimizer={type: Adam, lr: 0.01}", "extensions=null"]
     place = "cpu" if device.xp is np else 0
     log = "extensions={log: {type: LogReport, trigger: [5, iteration]}}"
-    train(f"on_{place}", *one_batch, *settings, log, "stop=[25,iteration]", f"device={place}")
+    train(
+        f"on_{place}",
+        *one_batch,
+        *settings,
+        log,
+        "stop=[25,iteration]",
+        f"device={place}",
+        config="small.yaml",
+    )
     losses = logged(f"on_{place}", "main/loss")
     assert losses[-1] < 0.8 * losses[0]
 

@@ -27,7 +27,7 @@ def model_of(family):
     """Untrained, with its weights shaken so that the scores spread around `lowest_score`."""
     experiment(family)
     voting = [] if family == "faster_rcnn" else ["model.vote_thresh=0.5"]
-    trainer = build("out=run", "data.train.masks=" + str(family == "multitask").lower(), *voting)
+    trainer = build("out=run", *voting)
     model, rng = trainer.updater.get_optimizer("main").target.model, np.random.default_rng(0)
     for path, param in sorted(model.namedparams()):
         if model.weight_layout.class_rows_of(path[1:]) and path.endswith("/b"):

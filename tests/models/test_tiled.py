@@ -100,7 +100,12 @@ def large_images(side=1600):
 @pytest.mark.parametrize("family", MODELS)
 def test_every_family_trains_on_tiles_and_the_run_remembers(family, cli):
     experiment(family)
-    train("run", *large_images(800), "tiles=640", "extensions.validation=null")
+    settings = [*large_images(800), "tiles=640", "extensions.validation=null"]
+    if family == "multitask":
+        settings += [
+            "data.train=[{type: CSV, annotations: a.csv}, {type: Shapes, length: 1, masks: true}]"
+        ]
+    train("run", *settings)
     assert load_detector("run").tiles == Tiles(640) and not load_detector("run", tile=0).tiles
     found = {}
     for name, flags in (("tiled", []), ("whole", ["--tile", 0])):

@@ -21,6 +21,7 @@ from tests.support import (
     classifier,
     experiment,
     logged,
+    masks_for,
     needs_mpi,
     run_tool,
     train,
@@ -53,7 +54,7 @@ def first_gradients(*overrides):
 
 
 def uneven_data(family):
-    shapes = f"{{type: Shapes, length: 2, size: 64, masks: {family == 'multitask'}}}"
+    shapes = f"{{type: Shapes, length: 2,{masks_for(family)} size: 64}}"
     return f"data.train=[{shapes}, {{type: CSV, annotations: a.csv}}]"
 
 
