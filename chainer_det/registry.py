@@ -11,7 +11,7 @@ from chainer_det.config.kinds import NonNegative, Positive, Share
 from chainer_det.data.augment import colour, darknet, geometry, mixing
 from chainer_det.data.augment.classification import RandomResizedCrop
 from chainer_det.data.classification import ClassFolders
-from chainer_det.data.splits import Holdout
+from chainer_det.data.holdout import Holdout
 from chainer_det.models import adapters, anchor_free, faster_rcnn, multitask, ssd, yolo
 from chainer_det.models.backbones import dinov2, resnet, tiny
 from chainer_det.models.classifier.network import Classifier

@@ -24,6 +24,7 @@ from chainer_det.data.checking.cleaning import Inverted, Repeated
 from chainer_det.data.images import Alpha, Exif
 from chainer_det.data.pixel_range import PixelRange
 from chainer_det.data.recognition.nodes import spell_out
+from chainer_det.data.separation import Overlap
 from chainer_det.data.tiles import TilesSetting
 from chainer_det.kernels.plug import Kernels
 from chainer_det.registry import SLOTS
@@ -58,6 +59,7 @@ class DataKeys:
     as_is: bool = False
     augment: Sequence[Annotated[object, InSlot("augmentation")]] | None = None
     merge_listed_spellings: bool | None = None
+    overlap: Overlap | None = None
     # These are the defaults of every built-in dataset's options.
     skip_bad_images: bool | None = None
     inverted_boxes: Inverted | None = None
@@ -114,12 +116,12 @@ class Config(Section):
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Read and check a config file or a bundled config. `overrides` are `key.path=value`."""
+    """Read and check a config file, a run's or a bundled one. `overrides` are `key.path=value`."""
     return load_for(Launch(n_ranks=launched_as()[1]), path, overrides)
 
 
 def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) -> Config:
-    file = find_config(path)
+    file = find_config(Path(path, CONFIG) if Path(path, INFO).is_file() else path)
     config = Config()
     config.file = file
     config.name = read_info(file.parent)["name"] if is_saved_config(file) else file.stem

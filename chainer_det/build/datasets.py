@@ -10,12 +10,12 @@ from chainer_det.data.checking.findings import Findings
 from chainer_det.data.checking.image_checks import report_lost_content
 from chainer_det.data.images import ImageRule
 from chainer_det.data.pixel_range import PixelRange, choose_range
+from chainer_det.data.separation import Guard
 from chainer_det.data.splits import SPLITS, Source, Splits, combine
 from chainer_det.errors import UserError
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Communicator, all_gather
 from chainer_det.training.evaluators.segmentation import SemanticSegmentationEvaluator
-from chainer_det.training.runs.migrate import keep_old_settings
 
 _SHARED_OPTIONS = ("skip_bad_images", "inverted_boxes", "repeated_boxes")
 
@@ -27,17 +27,10 @@ def build_data(
     config: Mapping[str, Any],
     comm: Communicator,
     label_names: Sequence[str] | None = None,
-    resumed: Mapping[str, Any] | None = None,
+    guard: Guard | None = None,
 ) -> Splits:
-    """`resumed` is the experiment in the snapshot that training continues from.
-
-    Sets `exif` and `pixel_range` in the config's `data`, to be saved with the run.
-    """
+    """Build each split, and set `exif` and `pixel_range` in the config for the run to save."""
     data = config["data"]
-    if resumed:
-        if data.get("pixel_range") == "auto":
-            del data["pixel_range"]
-        keep_old_settings(data, resumed["config"]["data"])
     rule = _requested_rule(data)
     defaults = {"comm": comm, **vars(rule)}
     defaults |= {key: data[key] for key in _SHARED_OPTIONS if data.get(key) is not None}
@@ -59,10 +52,10 @@ def build_data(
         data["as_is"],
         bool(data.get("merge_listed_spellings")),
         _uses_masks(config),
+        guard or Guard(overlap=data.get("overlap") or "drop_from_train"),
+        comm,
     )
     splits.label_names = splits.label_names or _evaluators_names(config)
-    if resumed and not resumed["label_names"]:
-        splits.label_names = ()
     readers = {
         name: [(n, p) for n, p in zip(_nodes(data[name]), parts) if isinstance(p, AnnotatedImages)]
         for name, parts in sources.items()
@@ -121,16 +114,11 @@ def _requested_rule(data: Mapping[str, Any]) -> ImageRule:
 
 def _settle_rule(requested: ImageRule, readers: Readers) -> ImageRule:
     """Choose one range for all datasets that ask for `auto`. Returns the rule for prediction."""
-    undecided = {
-        name: [reader for _, reader in pairs if reader.image_rule.pixel_range == "auto"]
-        for name, pairs in readers.items()
-    }
-    # The training images decide, unless only another split has deep ones.
-    extremes = ([e for r in split for e in r.deep_extremes()] for split in undecided.values())
-    chosen = choose_range(next(filter(None, extremes), []))
-    for split in undecided.values():
-        for reader in split:
-            reader.use_pixel_range(chosen)
+    every = (reader for pairs in readers.values() for _, reader in pairs)
+    undecided = [reader for reader in every if reader.image_rule.pixel_range == "auto"]
+    chosen = choose_range([pair for reader in undecided for pair in reader.deep_extremes()])
+    for reader in undecided:
+        reader.use_pixel_range(chosen)
     pixel_range = chosen if requested.pixel_range == "auto" else requested.pixel_range
     if not readers.get("train"):
         return replace(requested, pixel_range=pixel_range)

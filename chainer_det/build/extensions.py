@@ -197,7 +197,12 @@ def _add_missing(
         _extend(trainer, "snapshot", snapshot, {"trigger": (1, "run")})
     if lacks(BestModel) and scorer:
         key = f"{scorer.name}/main/{scorer.main_score}"
-        _extend(trainer, "best", BestModel(context.model, key, "auto", context.label_names), {})
+        _extend(
+            trainer,
+            "best",
+            BestModel(context.model, key, "auto", context.label_names, context.run),
+            {},
+        )
 
 
 def _require_reported(trainer: Trainer, added: list[Extension]) -> None:

@@ -16,11 +16,13 @@ from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.classifier.train_chain import ClassifierTrainChain
 from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
+from chainer_det.models.weights.npz import is_npz
 from chainer_det.registry import FAMILIES, family_of
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.schema import Config
-from chainer_det.training.runs.initial_weights import start_from
+from chainer_det.training.runs.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +86,7 @@ def load_initial_weights(
     source = config["model"].get("pretrained") if config["model"].built_in else None
     try:
         if key == "weights":
-            start_from(Path(config["weights"]), model, _weight_layout(model), label_names)
+            _start_from(StoredRun.open(Path(config["weights"])), model, label_names)
         elif source and download:
             model.load_pretrained(source, label_names)
         elif source:
@@ -93,6 +95,28 @@ def load_initial_weights(
             logger.warning("model.pretrained is null, but this backbone cannot learn by itself.")
     except UserError as error:
         raise UserError(f"{config.where(key)}: {error}") from error
+
+
+def stored_start(config: Config) -> StoredRun | None:
+    """Open the run or the NPZ file that a new run starts from, if it starts from one."""
+    pretrained = config["model"].get("pretrained") if config["model"].built_in else None
+    key, source = ("weights", config["weights"]) if config.get("weights") else ("model", pretrained)
+    if key == "model" and not (source and Path(source).is_file() and is_npz(Path(source))):
+        return None
+    try:
+        return StoredRun.open(Path(str(source)))
+    except UserError as error:
+        raise UserError(f"{config.where(key)}: {error}") from error
+
+
+def _start_from(stored: StoredRun, model: chainer.Link, label_names: Sequence[str]) -> None:
+    arrays, theirs = stored.arrays, stored.label_names
+    try:
+        fit = load_what_fits(model, arrays, _weight_layout(model), theirs, label_names)
+    except UserError as error:
+        raise UserError(f"{stored.file}: {error}") from None
+    unnamed = "" if theirs else "\n  the file has no class names, so classes go by position"
+    logger.info(f"weights: {stored.file}: {fit.describe()}{unnamed}")
 
 
 def _weight_layout(model: chainer.Link) -> WeightLayout:

@@ -15,7 +15,13 @@ from chainer_det.build.auto import settle_auto
 from chainer_det.build.context import Context
 from chainer_det.build.datasets import build_data
 from chainer_det.build.extensions import add_extensions
-from chainer_det.build.model import build_model, build_train_chain, load_initial_weights
+from chainer_det.build.model import (
+    build_model,
+    build_train_chain,
+    load_initial_weights,
+    stored_start,
+)
+from chainer_det.build.recall import guard_for
 from chainer_det.build.unused_settings import refuse_unused
 from chainer_det.build.update import (
     build_loader,
@@ -28,8 +34,9 @@ from chainer_det.build.update import (
 )
 from chainer_det.config.paths import expand
 from chainer_det.data.loading.loader import require_divisible
-from chainer_det.data.splits import Splits
+from chainer_det.data.splits import Splits, absent_classes
 from chainer_det.data.tiles import tiles_from
+from chainer_det.errors import listing
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.layers.batch_norm import share_statistics
 from chainer_det.models.weights.fitting import assign
@@ -41,10 +48,11 @@ from chainer_det.runtime.world import Communicator, on_main
 from chainer_det.schema import Config, checked, is_saved_config
 from chainer_det.training.runs import resume as resuming
 from chainer_det.training.runs.best_values import digests_of_scored_data, forget_outdated
-from chainer_det.training.runs.initial_weights import config_beside
+from chainer_det.training.runs.migrate import keep_old_settings
 from chainer_det.training.runs.preparing import output_templates, prepare_folder
 from chainer_det.training.runs.run_folder import RunFolder, saved_form, sources_to_copy
-from chainer_det.training.runs.snapshots import Saved
+from chainer_det.training.runs.snapshot_files import Saved
+from chainer_det.training.runs.stored_run import StoredRun
 from chainer_det.training.scope import Scope
 from chainer_det.training.timing.schedules import rescale_for_batch
 from chainer_det.training.timing.stopping import Stop
@@ -65,13 +73,19 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
         run, saved = open_run(config, resume, comm)
         on_failure.callback(run.release)
         context.run = run
-        splits = build_data(config, comm, resumed=saved.experiment if saved else None)
+        splits = build_training_data(config, comm, saved)
         for name, findings in splits.findings.items():
             for finding in findings:
                 logger.warning(f"data.{name}: {finding}")
+        if absent := absent_classes(splits.datasets.get("valid", ())):
+            logger.warning(
+                f"data.valid has no boxes of {listing(absent, 20)}, so the scores, the best "
+                "weights and the best threshold take no account of that."
+            )
         if saved:
             resuming.require_compatible(saved, saved_form(config), splits.label_names)
         trainer = assemble(config, splits, context, saved)
+        run.seen = splits.seen
         run.experiment = {
             "config": saved_form(config),
             "label_names": list(splits.label_names),
@@ -89,6 +103,18 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
         trainer.extend(scope, name="_scope")
         on_failure.pop_all()
     return trainer
+
+
+def build_training_data(config: Config, comm: Communicator, saved: Saved | None = None) -> Splits:
+    """Build the splits so that none is scored on what the snapshot or the first weights saw."""
+    experiment = saved.experiment if saved else {}
+    if experiment:
+        keep_old_settings(config["data"], experiment["config"]["data"])
+    stored = on_main(comm, lambda: StoredRun.open(saved.path) if saved else stored_start(config))
+    splits = build_data(config, comm, guard=guard_for(config["data"], stored, bool(experiment)))
+    if experiment and not experiment["label_names"]:
+        splits.label_names = ()
+    return splits
 
 
 def open_run(
@@ -120,7 +146,7 @@ def assemble(
     earlier = (
         saved.experiment.get("config", {})
         if saved
-        else on_main(comm, lambda: config_beside(config.get("weights")))
+        else on_main(comm, lambda: start.config if (start := stored_start(config)) else {})
     )
     sampling = settle_auto(config, splits.datasets["train"], earlier, resumes=not fresh)
     context.tiles = tiles_from(config.get("tiles"))

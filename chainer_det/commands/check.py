@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
     from chainer_det import checking
     from chainer_det.build.context import Context
-    from chainer_det.build.datasets import build_data
-    from chainer_det.build.trainer import assemble
+    from chainer_det.build.trainer import assemble, build_training_data
     from chainer_det.data.dataset import DetectionDataset
     from chainer_det.kernels.plug import use_kernels
     from chainer_det.models.train_chain import TrainChain
@@ -44,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     if args.preview:
         outputs.require_writable(args.preview)
     fitted = [key for key, value in config["model"].items() if value == "auto"]
-    splits = build_data(config, Alone())
+    splits = build_training_data(config, Alone())
     # On the CPU, so that a login node can check a config that is meant for GPUs.
     context = Context(Alone(), chainer.get_device("@numpy"))
     with use_kernels("stock", compute_threads(Alone())):

@@ -68,9 +68,9 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
     if scored.boxes and scored.boxes.limit_notice:
         logger.warning(scored.boxes.limit_notice)
     if args.json:
-        shared.print_json(args, scored.scores)
+        shared.print_json(args, scored.scores | scored.facts)
     else:
-        _print_scores(scored.scores)
+        _print_scores(scored.scores, scored.facts)
     if (
         detector
         and not args.insize
@@ -94,9 +94,11 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
         print(f"Wrote {report_path}.")
 
 
-def _print_scores(scores: "Scores") -> None:
-    from chainer_det.evaluation.tables import describe_threshold, score_tables
+def _print_scores(scores: "Scores", facts: "Scores") -> None:
+    from chainer_det.evaluation.tables import describe_facts, describe_threshold, score_tables
 
+    for sentence in describe_facts(facts):
+        print(sentence)
     tables = score_tables(scores)
     shown = [shared.table(tables[name]) for name in ("classes", "masks") if name in tables]
     print("\n\n".join(shown) or shared.table(list(scores.items())))

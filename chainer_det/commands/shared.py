@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a bundled config's name")
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a YAML file, a run folder, or a bundled config's name"
+    )
     add_overrides(parser)
 
 

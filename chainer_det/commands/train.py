@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chainer_det.commands import shared
+from chainer_det.errors import listing
 from chainer_det.files import atomic_write
 from chainer_det.runtime.console import tolerating_closed_output
 from chainer_det.runtime.world import launched_as
@@ -131,21 +132,32 @@ def _how_to_resume(trainer: "Trainer") -> str:
 
 
 def _outcome(trainer: "Trainer") -> str:
-    from chainer_det.training.access import extensions_of
+    from chainer_det.data.splits import absent_classes
+    from chainer_det.training.access import extension_entries, extensions_of
+    from chainer_det.training.evaluators.base import Evaluating
+    from chainer_det.training.evaluators.final_test import FinalTest
     from chainer_det.training.evaluators.pictures import DetectionPictures
     from chainer_det.training.reporting.log_report import find_log
     from chainer_det.training.reporting.reports import PlotReport
     from chainer_det.training.runs.run_folder import BEST_WEIGHTS, LAST_WEIGHTS
+    from chainer_det.training.runs.snapshots import BestModel
 
     stop, out, last = trainer.stop_trigger, Path(trainer.out), find_log(trainer).log[-1]
     verb = "Stopped early" if stop.stopped_early else "Finished"
     lines = [
         f"{verb} at iteration {trainer.updater.iteration}, after {trainer.elapsed_time:.0f} s."
     ]
+    best = next((e.iteration for e in extensions_of(trainer, BestModel) if e.weights), None)
     for name in dict.fromkeys([*(evaluator.name for evaluator in stop.evaluators), "test"]):
+        of_best = f" (best weights, from iteration {best})" if name == "test" and best else ""
         for key, title in (("map", "mAP"), ("accuracy", "accuracy"), ("loss", "loss")):
             if (score := last.get(f"{name}/main/{key}")) is not None:
-                lines.append(f"  {name} {title}: {score:.3f}")
+                lines.append(f"  {name} {title}: {score:.3f}{of_best}")
+    for name, entry in extension_entries(trainer).items():
+        if not isinstance(entry.extension, Evaluating | FinalTest):
+            continue
+        if absent := absent_classes(entry.extension.dataset):
+            lines.append(f"  not in the {name} score, for lack of boxes: {listing(absent, 20)}")
     places = [("weights", LAST_WEIGHTS), ("best weights", BEST_WEIGHTS)]
     places += [("plot", e.filename) for e in extensions_of(trainer, PlotReport)]
     places.append(("pictures of detections", DetectionPictures.FOLDER))

@@ -9,6 +9,7 @@ import chainer
 import numpy as np
 
 from chainer_det.boxes import Array, Size, box_areas
+from chainer_det.data import fingerprints
 from chainer_det.data.checking.findings import Finding
 from chainer_det.data.images import to_chw
 from chainer_det.samples import VOID, Sample
@@ -105,6 +106,14 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
             return to_chw(sample.image), sample.bbox, sample.label, sample.mask.astype(np.int32)
         pixels, bbox, label = self.load(i)
         return to_chw(pixels), bbox, label
+
+    def fingerprints(self) -> Array:
+        """What each image is recognised by, whatever its name."""
+        files = [self.record(i).file for i in range(len(self))]
+        if all(files):
+            return fingerprints.of_files(list(map(str, files)))
+        every = map(self.pixels, range(len(self)))
+        return np.array([fingerprints.of_content(pixels.tobytes(), pixels) for pixels in every])
 
     def verify(self) -> list[Finding]:
         """Check the image files. Returns all that was mended or passed over in this dataset."""

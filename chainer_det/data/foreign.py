@@ -10,6 +10,7 @@ from chainer_det.boxes import clip_boxes
 from chainer_det.data.checking.cleaning import CLIPPED, EMPTY
 from chainer_det.data.checking.findings import ErrorList, Finding, Findings
 from chainer_det.data.dataset import Dataset, DetectionDataset, Record
+from chainer_det.data.fingerprints import FINGERPRINT, of_content
 from chainer_det.data.images import to_pixels
 from chainer_det.data.masks.label_maps import checked_mask
 from chainer_det.errors import UserError
@@ -43,6 +44,7 @@ class Foreign(DetectionDataset):
             self.has_masks = len(example := dataset[0]) > 3 and np.ndim(example[3]) > 1
         self.label_names = tuple(map(str, label_names))
         self._records: dict[int, Record] = {}
+        self._prints: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -64,12 +66,17 @@ class Foreign(DetectionDataset):
         sample = Sample(pixels, record.bbox, record.label, record.difficult, record.crowd, mask)
         return self._with_mask(sample.only(~(sample.difficult | sample.crowd)))
 
+    def fingerprints(self) -> np.ndarray:
+        return super().fingerprints() if self._prints is None else self._prints
+
     def verify(self) -> list[Finding]:
         findings, errors = Findings(), ErrorList()
+        self._prints = np.zeros(len(self), FINGERPRINT)
         for i in progress(range(len(self)), "Checking examples"):
             seed_host_generators(stream(0, "verify", i))
             with errors.collecting():
-                self._records[i] = self._read(i, findings)[1]
+                pixels, self._records[i], _ = self._read(i, findings)
+                self._prints[i] = of_content(pixels.tobytes(), pixels)
         errors.raise_any()
         return list(findings)
 

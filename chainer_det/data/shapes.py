@@ -6,6 +6,7 @@ import numpy as np
 from chainer_det.boxes import Array, box_areas
 from chainer_det.config.kinds import Count, Natural
 from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.fingerprints import of_content
 from chainer_det.data.masks.outlines import covered_by
 from chainer_det.runtime.streams import stream
 
@@ -88,6 +89,10 @@ class Shapes(DetectionDataset):
             polygon = outline[:, ::-1].ravel().tolist()
             mask[covered_by([polygon], (self.size, self.size))] = label + 1
         return mask
+
+    def fingerprints(self) -> Array:
+        keys = (f"Shapes {self.seed} {self.split} {self.size} {i}" for i in range(len(self)))
+        return np.array([of_content(key.encode()) for key in keys])
 
     def _stream(self, purpose: str, i: int) -> np.random.Generator:
         return stream(self.seed, f"shapes {purpose} {self.split}", range(len(self))[i])

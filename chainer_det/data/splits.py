@@ -1,78 +1,27 @@
 """From the datasets that a config names to training and validation data with one class list."""
 
-import hashlib
-import itertools
-import os
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, cast
 
 import chainer
-import numpy as np
 
-from chainer_det.config.kinds import Natural, Range
 from chainer_det.data.annotated import AnnotatedImages
-from chainer_det.data.checking.findings import N_EXAMPLES, Finding, Findings
-from chainer_det.data.checking.overlap import files_of, picture_numbers, shared_images
+from chainer_det.data.checking.findings import Finding, Findings
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.foreign import Foreign, yields_boxes
 from chainer_det.data.formats.chainercv_names import chainercv_label_names
+from chainer_det.data.holdout import Holdout, Pool
 from chainer_det.data.names import ClassKey, key_keeping_apart, merge_spellings, name_key
-from chainer_det.data.views import Joined, Subset, WithUniqueIds, renamed
+from chainer_det.data.seen import SeenImages
+from chainer_det.data.separation import Guard, Separation, pool_of, separate, take
+from chainer_det.data.views import Joined, WithUniqueIds, renamed
 from chainer_det.errors import UserError, suggest
+from chainer_det.runtime.world import Alone, Communicator, on_main
 
 Rename = Mapping[str, str | None]
 
 SPLITS = ("train", "valid", "test")
-
-
-class Holdout:
-    """Validation data set aside from the training data.
-
-    The choice goes by file name, so it stays nearly the same when images are added.
-    Copies of one picture stay on one side.
-    """
-
-    def __init__(
-        self,
-        fraction: Annotated[float, Range("above 0 and below 1", 0, 0.99, open_low=True)] = 0.2,
-        seed: Natural = 0,
-        keep_together: Literal["copies", "nothing"] = "copies",
-    ) -> None:
-        self.fraction, self.seed, self.keep_together = fraction, seed, keep_together
-
-    def split(self, dataset: Dataset) -> tuple[Dataset, Dataset]:
-        """The rest, and the part held out."""
-        if len(dataset) < 2:
-            raise UserError("Holdout needs at least two training images")
-        pictures = list(range(len(dataset)))
-        if not isinstance(dataset, DetectionDataset):
-            rest, held = self._choose(list(map(str, pictures)), pictures)
-            return chainer.datasets.split_dataset(dataset, len(rest), np.concatenate([rest, held]))
-        records = map(dataset.record, range(len(dataset)))
-        files, names = zip(*((record.file, os.path.basename(record.name)) for record in records))
-        if self.keep_together == "copies":
-            grouped = picture_numbers(files)
-            # Copies of a single picture have to be split, which the overlap check then reports.
-            pictures = grouped if len(set(grouped)) > 1 else pictures
-        rest, held = self._choose(names, pictures)
-        return Subset(dataset, rest), Subset(dataset, held)
-
-    def _choose(self, names: Sequence[str], pictures: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Hold out whole pictures, ordered by a hash of their names, up to the fraction."""
-        hashes = [hashlib.sha256(os.fsencode(f"{self.seed} {n}")).hexdigest() for n in names]
-        n_wanted = min(max(round(self.fraction * len(names)), 1), len(names) - 1)
-        n_copies = Counter(pictures)
-        order = [i for i in np.argsort(hashes).tolist() if i in n_copies]
-        chosen: list[int] = []
-        n_held = 0
-        for picture in order[:-1]:
-            if not chosen or n_held + n_copies[picture] / 2 < n_wanted:
-                chosen.append(picture)
-                n_held += n_copies[picture]
-        is_held = np.isin(pictures, chosen)
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
 Source = Dataset | Holdout
@@ -83,6 +32,7 @@ class Splits:
     datasets: dict[str, Any] = field(default_factory=dict)
     findings: dict[str, list[Finding]] = field(default_factory=dict)
     label_names: tuple[str, ...] = ()
+    seen: SeenImages = field(default_factory=SeenImages)  # Once `train` has been trained on.
 
 
 def combine(
@@ -93,6 +43,8 @@ def combine(
     as_is: bool = False,
     merge_listed_spellings: bool = False,
     masks: bool = False,
+    guard: Guard | None = None,
+    comm: Communicator | None = None,
 ) -> Splits:
     """Check and join each split's datasets. `train` sets the classes, unless `label_names` does.
 
@@ -123,15 +75,21 @@ def combine(
             )
             splits.label_names = splits.label_names or tuple(getattr(parts[0], "label_names", ()))
             splits.label_names = splits.label_names or chainercv_label_names(parts[0]) or ()
-    for name, holdout in holdouts.items():
-        rest, held = holdout.split(splits.datasets["train"])
-        splits.datasets["train"], splits.datasets[name] = rest, held
+    _separate(splits, given, holdouts, guard or Guard(), comm or Alone())
     for name, dataset in splits.datasets.items():
         is_joined = len(given["train" if name in holdouts else name]) > 1
         if is_joined and isinstance(dataset, DetectionDataset):
             splits.datasets[name] = WithUniqueIds(dataset)
-    _report_overlap(splits)
     return splits
+
+
+def absent_classes(dataset: Dataset) -> list[str]:
+    """Return the classes that have no box to score."""
+    if not isinstance(dataset, DetectionDataset):
+        return []
+    records = map(dataset.record, range(len(dataset)))
+    labels = {label for r in records for label in r.label[~(r.difficult | r.crowd)].tolist()}
+    return [name for label, name in enumerate(dataset.label_names) if label not in labels]
 
 
 def _holdout(name: str, parts: Sequence[Source]) -> Holdout | None:
@@ -141,15 +99,33 @@ def _holdout(name: str, parts: Sequence[Source]) -> Holdout | None:
     return found
 
 
-def _report_overlap(splits: Splits) -> None:
-    names = [name for name in SPLITS if isinstance(splits.datasets.get(name), DetectionDataset)]
-    files = {name: files_of(splits.datasets[name]) for name in names} if len(names) > 1 else {}
-    for first, second in itertools.combinations(files, 2):
-        if shared := shared_images(files[first], files[second]):
-            other = "training" if first == "train" else "validation"
-            kind = f"images that are in the {other} data too, as they are or as augmented copies"
-            finding = Finding(kind, len(shared), shared[:N_EXAMPLES])
-            splits.findings.setdefault(second, []).append(finding)
+def _separate(
+    splits: Splits,
+    given: Mapping[str, Sequence[Dataset]],
+    holdouts: Mapping[str, Holdout],
+    guard: Guard,
+    comm: Communicator,
+) -> None:
+    """Cut the Holdouts from `train`, and leave out what must not be scored or trained on."""
+
+    def pool(name: str) -> Pool | None:
+        if isinstance(dataset := splits.datasets[name], DetectionDataset):
+            return pool_of(dataset)
+        if all(isinstance(part, DetectionDataset) for part in given[name]):  # Under `as_is`.
+            parts = cast(Sequence[DetectionDataset], given[name])
+            return pool_of(Joined(parts, [n for part in parts for n in part.label_names]))
+        return pool_of(dataset) if holdouts and name == "train" else None
+
+    def decide() -> Separation:
+        pools = {name: found for name in given if (found := pool(name))}
+        return separate(pools, holdouts, guard)
+
+    separation, whole = on_main(comm, decide), dict(splits.datasets)
+    splits.seen = separation.seen
+    for name, kept in sorted(separation.kept.items(), key=lambda item: SPLITS.index(item[0])):
+        splits.datasets[name] = take(whole["train" if name in holdouts else name], kept)
+    for name, finding in separation.findings:
+        splits.findings.setdefault(name, []).append(finding)
 
 
 def _wrap(

@@ -74,6 +74,9 @@ class Joined(DetectionDataset):
         sample = replace(sample, label=labels[sample.label], mask=relabelled(sample.mask, labels))
         return self._with_mask(sample.only(sample.label != DROPPED))
 
+    def fingerprints(self) -> Array:
+        return np.concatenate([part.fingerprints() for part in self._parts])
+
     def _find(self, i: int) -> tuple[DetectionDataset, Array, int]:
         i = range(len(self))[i]
         number = bisect.bisect_right(self._starts, i) - 1
@@ -103,6 +106,9 @@ class Subset(DetectionDataset):
 
     def sample(self, i: int) -> Sample:
         return self._whole.sample(int(self._indices[i]))
+
+    def fingerprints(self) -> Array:
+        return self._whole.fingerprints()[self._indices]
 
 
 class WithUniqueIds(Subset):

@@ -9,6 +9,7 @@ from pathlib import Path
 from chainer_det.boxes import Size
 from chainer_det.config.tree import differing_values, shown
 from chainer_det.data.dataset import DetectionDataset
+from chainer_det.errors import listing
 from chainer_det.evaluation.scores import Scores
 from chainer_det.evaluation.scoring import read_log, score_run
 from chainer_det.inference.detector import Detector, saved_tree
@@ -20,10 +21,13 @@ _TITLES = {
     "ap50": "AP50",
     "ap": "AP",
     "miou": "mIoU",
+    "iteration": "weights of iteration",
+    "finished": "finished",
     "iterations": "iterations reached",
     "training_seconds": "training time",
     "prediction_seconds": "prediction time",
 }
+_FACTS = ("weights", "seen_images_left_out", "classes_without_boxes")
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +41,7 @@ def compare(
 ) -> list[Scores]:
     """Each run's scores and costs, and in `config` its own values. Empty except on rank 0."""
     settings = differing_values([saved_tree(Path(run), overrides) for run in runs])
-    rows = []
+    rows, images = [], set()
     for i, run in enumerate(runs):
         scored, detector = score_run(run, overrides, weights, split, insize)
         if scored is None:
@@ -49,8 +53,12 @@ def compare(
             "prediction_seconds": _prediction_seconds(detector, scored.dataset),
         }
         own = {key: values[i] for key, values in settings.items()}
-        rows.append({"run": run, **scored.scores, **costs, "config": own})
-    if rows and any(key.startswith(f"data.{split}") for key in settings):
+        rows.append({"run": run, **scored.scores, **scored.facts, **costs, "config": own})
+        if scored.dataset is not None:
+            images.add(frozenset(scored.dataset.fingerprints()["content"].tolist()))
+        if absent := scored.facts["classes_without_boxes"]:
+            logger.warning(f"{run}: data.{split} has no boxes of {listing(absent, 20)}.")
+    if len(images) > 1 or (rows and any(key.startswith(f"data.{split}") for key in settings)):
         logger.warning(f"data.{split} differs, so these scores are not on the same images.")
     return rows
 
@@ -58,7 +66,7 @@ def compare(
 def comparison_table(runs: Sequence[Scores]) -> list[list[object]]:
     # A classifier's scores are whatever its chain and evaluators report.
     flat = [key for run in runs if "images" not in run for key in run if key not in _TITLES]
-    titles = {key: key for key in flat if key not in ("run", "config")} | _TITLES
+    titles = {key: key for key in flat if key not in ("run", "config", *_FACTS)} | _TITLES
     rows = [[title, *(_cell(key, run.get(key)) for run in runs)] for key, title in titles.items()]
     for name in dict.fromkeys(name for run in runs for name in run.get("classes", ())):
         own = (run.get("classes", {}).get(name, {}) for run in runs)

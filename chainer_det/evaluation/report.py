@@ -11,7 +11,7 @@ from chainer_det.drawing.embedded import Chart, chart
 from chainer_det.drawing.masks import palette
 from chainer_det.evaluation import report_pictures
 from chainer_det.evaluation.scores import ScoredBoxes, ScoredRun, Scores
-from chainer_det.evaluation.tables import describe_threshold, score_tables
+from chainer_det.evaluation.tables import describe_facts, describe_threshold, score_tables
 
 FILENAME, TRAIN_FILENAME = "report.html", "report_train.html"
 MAX_CURVES, MAX_CONFUSED = 20, 40  # How many classes are shown, commonest first.
@@ -29,6 +29,7 @@ def render_report(run: ScoredRun, title: str, log: Sequence[Mapping[str, float]]
     )
     return templates.get_template("report.html.jinja").render(
         title=title,
+        facts=describe_facts(run.facts),
         scores=run.scores,
         tables=score_tables(run.scores),
         training_charts=_training_charts(log),

@@ -53,6 +53,7 @@ class ScoredRun:
     dataset: DetectionDataset | None = None
     boxes: ScoredBoxes | None = None
     masks: Mapping[int, Array] = field(default_factory=dict)  # Predicted, for a few images.
+    facts: Scores = field(default_factory=dict)  # Which weights these are, and what was not scored.
 
 
 def score_boxes(

@@ -1,8 +1,6 @@
 """Scores a run, or a file of detections, on a config's data."""
 
-import contextlib
 import copy
-import json
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,18 +12,19 @@ from chainer_det.build.context import Context
 from chainer_det.build.datasets import build_data
 from chainer_det.build.extensions import chain_evaluator
 from chainer_det.build.model import build_train_chain
+from chainer_det.build.recall import guard_for
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
 from chainer_det.config.tree import Origin, Place, Section
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.data.recognition.nodes import spell_out
-from chainer_det.data.splits import SPLITS
+from chainer_det.data.separation import SEEN, TRAINED_ON
+from chainer_det.data.splits import SPLITS, Splits, absent_classes
 from chainer_det.errors import UserError
 from chainer_det.evaluation.advice import advise
 from chainer_det.evaluation.reading_results import read_results
 from chainer_det.evaluation.scores import ScoredRun, Scores, score_boxes, score_masks
-from chainer_det.files import read_text
 from chainer_det.inference.detector import Detector, open_detector, run_folder, saved_tree
 from chainer_det.metrics.evaluation import BoxEvaluation, KeptMasks
 from chainer_det.metrics.segmentation import MaskEvaluation
@@ -35,7 +34,9 @@ from chainer_det.registry import SLOTS
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.schema import Config, Keys, load_config
 from chainer_det.training.evaluators.base import run_evaluations
-from chainer_det.training.runs.run_folder import CONFIG, read_info
+from chainer_det.training.runs import stored_run
+from chainer_det.training.runs.run_folder import LAST_WEIGHTS, read_info
+from chainer_det.training.runs.stored_run import StoredRun
 
 N_MASKS_SHOWN = 6
 _UNUSED_DATA = {"type": "Shapes"}  # Stands in for `data.train`, which is a required key.
@@ -63,7 +64,7 @@ def evaluate(
     if scored is None:
         return None
     keep_threshold(scored, detector, split, overrides)
-    return scored.scores
+    return scored.scores | scored.facts
 
 
 def score_run(
@@ -78,6 +79,7 @@ def score_run(
     tree = saved_tree(source, overrides)
     if tree["data"].get("path"):
         tree["data"] = spell_out(tree["data"], Place().child(tree, "data"))
+    _take_new_data_whole(tree["data"], overrides, split)
     # A copy, since opening the detector may need the training data to settle `auto`.
     context = Context.for_config(_with_only(split, copy.deepcopy(tree), source))
     comm = context.comm
@@ -86,15 +88,29 @@ def score_run(
     config = _with_only(split, tree, source)
     if config["data"]["as_is"] and detector.predictor:
         config["data"] |= {"as_is": False, "classes": detector.label_names}
-    dataset = build_data(config, comm, detector.label_names).datasets[split]
+    guard = guard_for(config["data"], detector.stored, is_own_data=True, trains=False)
+    splits = build_data(config, comm, detector.label_names, guard)
+    for finding in splits.findings.get(split, ()):
+        if finding.kind in (SEEN, TRAINED_ON):
+            logger.warning(f"data.{split}: {finding}")
+    scored = _score(config, detector, splits.datasets[split], context, source, split)
+    if scored is None or comm.rank != 0:
+        return None, detector
+    scored.facts = _facts(detector.stored, splits, split)
+    return scored, detector
+
+
+def _score(
+    config: Config, detector: Detector, dataset: Dataset, context: Context, source: Path, split: str
+) -> ScoredRun | None:
     if detector.predictor is None or isinstance(detector.model, Classifier):
         scored = ScoredRun(_chain_values(config, detector, dataset, context))
         if detector.predictor and isinstance(dataset, DetectionDataset):
             scored.dataset = dataset  # So it gets a report.
-        return scored if comm.rank == 0 else None, detector
+        return scored
     if not isinstance(dataset, DetectionDataset):
-        return _score_label_maps(config, detector, dataset, context), detector
-    found = _score_predictions(config, detector, dataset, comm)
+        return _score_label_maps(config, detector, dataset, context)
+    found = _score_predictions(config, detector, dataset, context.comm)
     if found and found.boxes:
         if len(dataset.category_ids) != len(dataset.label_names):
             found.boxes.category_ids = detector.category_ids
@@ -102,7 +118,7 @@ def score_run(
             classes = found.scores["classes"]
             found.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
         found.scores["advice"] = advise(found.scores, split)
-    return found, detector
+    return found
 
 
 def keep_threshold(
@@ -117,7 +133,7 @@ def keep_threshold(
     if not (scored.boxes and best and best["f1"] > 0 and is_own):
         return False
     detector.thresholds.save_best(best["threshold"])
-    return detector.thresholds.best() is not None
+    return detector.thresholds.best is not None
 
 
 def _score_label_maps(
@@ -165,12 +181,12 @@ def _score_predictions(
 
 def score_file(source: str, overrides: Iterable[str], results: Path, split: str) -> ScoredRun:
     """`source` is a config or a run folder."""
-    config = load_config(
-        Path(source, CONFIG) if Path(source, CONFIG).is_file() else source, overrides
-    )
+    config, run = load_config(source, overrides), run_folder(Path(source))
+    stored = StoredRun.open(run) if run and (run / LAST_WEIGHTS).exists() else None
     _require_split(config["data"], split, source)
     config["data"]["as_is"] = False
-    dataset = build_data(config, Alone()).datasets[split]
+    guard = guard_for(config["data"], stored, is_own_data=True, trains=False)
+    dataset = build_data(config, Alone(), guard=guard).datasets[split]
     if not isinstance(dataset, DetectionDataset):
         raise UserError(f"data.{split} does not yield (img, bbox, label)")
     reduced = bool(config["data"].get("classes") or config["data"].get("rename"))
@@ -180,13 +196,29 @@ def score_file(source: str, overrides: Iterable[str], results: Path, split: str)
 
 def read_log(source: Path) -> list[dict[str, Any]]:
     """Empty for a config, and for a run that has not written one."""
-    if (run := run_folder(source)) is None:
-        return []
-    nodes = (saved_tree(run).get("extensions") or {}).values()
-    name = next((n.get("filename") for n in nodes if n and n["type"] == "LogReport"), None)
-    with contextlib.suppress(ValueError):
-        return json.loads(read_text(run / (name or "log"), 1000))
-    return []
+    return stored_run.read_log(run) if (run := run_folder(source)) else []
+
+
+def _facts(stored: StoredRun | None, splits: Splits, split: str) -> Scores:
+    """Say what the scores are of."""
+    left_out = (found.count for found in splits.findings.get(split, ()) if found.kind == SEEN)
+    return {
+        "weights": stored and str(stored.file),
+        "iteration": stored and stored.iteration,
+        "finished": stored and stored.is_finished,
+        "seen_images_left_out": sum(left_out),
+        "classes_without_boxes": absent_classes(splits.datasets[split]),
+    }
+
+
+def _take_new_data_whole(data: Section, overrides: Sequence[str], split: str) -> None:
+    """Nothing is trained, so data that an override brings in needs no Holdout."""
+    keys = {text.partition("=")[0].strip() for text in overrides}
+    node = data.get(split)
+    is_holdout = isinstance(node, dict) and node.get("type") == "Holdout"
+    is_asked_for = any(key.startswith(f"data.{split}") for key in keys)
+    if is_holdout and keys & {"data", "data.path", "data.train"} and not is_asked_for:
+        data.put(split, data["train"], data.origins["train"])
 
 
 def _chain_values(config: Config, detector: Detector, dataset: Dataset, context: Context) -> Scores:

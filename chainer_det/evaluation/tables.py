@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from chainer_det.errors import listing
 from chainer_det.evaluation.scores import Scores
 
 Table = list[list[str]]
@@ -38,6 +39,20 @@ def score_tables(scores: Scores) -> dict[str, Table]:
             },
         )
     return tables
+
+
+def describe_facts(facts: Scores) -> list[str]:
+    """Return sentences on which weights were scored, and on what the scores leave out."""
+    sentences = []
+    if facts.get("weights"):
+        at = "" if facts["iteration"] is None else f", from iteration {facts['iteration']}"
+        state = " The run is unfinished." if facts["finished"] is False else ""
+        sentences.append(f"Scores of {facts['weights']}{at}.{state}")
+    if count := facts.get("seen_images_left_out"):
+        sentences.append(f"Left out {count} image(s) that these weights have trained on.")
+    if absent := facts.get("classes_without_boxes"):
+        sentences.append(f"Not scored, for lack of boxes in this data: {listing(absent, 20)}.")
+    return sentences
 
 
 def describe_threshold(best: Mapping[str, float] | None) -> str:

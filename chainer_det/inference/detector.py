@@ -19,7 +19,7 @@ from chainer_det.build.datasets import saved_image_rule
 from chainer_det.build.model import build_model
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
-from chainer_det.config.inheritance import bundled_configs, is_path, load_tree, with_path
+from chainer_det.config.inheritance import bundled_configs, is_path, with_path
 from chainer_det.config.kinds import NameOrPath
 from chainer_det.config.tree import Place, Section
 from chainer_det.data import images
@@ -43,8 +43,8 @@ from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.samples import Detections, as_chainercv
 from chainer_det.schema import Model, is_saved_config, load_unchecked
 from chainer_det.training.evaluators.base import BATCH_SIZE
-from chainer_det.training.runs.migrate import upgrade_config
-from chainer_det.training.runs.run_folder import CONFIG, read_info
+from chainer_det.training.runs.run_folder import read_info
+from chainer_det.training.runs.stored_run import saved_config, weights_in
 
 Source = str | os.PathLike[str] | Image | np.ndarray
 
@@ -73,7 +73,8 @@ class Detector:
         self._kernels, self._n_threads, self._gpu = kernels, n_threads, gpu or GPUSettings()
         self.image_rule = image_rule
         self._is_threshold_set = False  # By the caller, through `score_thresh` or a preset.
-        self.thresholds = thresholds or Thresholds(model)
+        self.thresholds = thresholds or Thresholds()
+        self.stored = self.thresholds.stored
 
     def read_image(self, path: str | Path) -> Array:
         """An image for `predict`, read as the run's training images were."""
@@ -212,10 +213,7 @@ def run_folder(source: Path) -> Path | None:
 def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
     """A run's config, or any other, unchecked: its data and its GPU may be on another machine."""
     if run := run_folder(source):
-        read_info(run)
-        tree = load_tree(run / CONFIG, ["device=auto", *overrides])
-        upgrade_config(tree, run / CONFIG, is_saved=True)
-        return tree
+        return saved_config(run, ["device=auto", *overrides])
     if source.suffix in (".npz", ".weights"):
         raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")
     tree = load_unchecked(source, ["device=auto", *overrides])
@@ -242,7 +240,7 @@ def open_detector(
     """`tree` is `saved_tree(source)`. For a config, its `auto` settings are replaced."""
     node = checked_key(tree, "model", Model)
     if run := run_folder(source):
-        info, loaded = read_info(run), Weights.of_run(run, weights)
+        info, loaded = read_info(run), Weights.at(weights_in(run, weights))
         trained_at = saved_tree(run)["model"].get("insize")
         if node.built_in and trained_at and node.get("insize", trained_at) != trained_at:
             # The layers depend on the size that the model was built for, so it changes afterwards.
@@ -284,7 +282,7 @@ def open_detector(
     image_rule = saved_image_rule(tree["data"])
     if image_rule.pixel_range == "auto":  # There was no data to choose it by.
         image_rule = replace(image_rule, pixel_range="high_byte")
-    thresholds = Thresholds(model, run, checked_key(tree, "threshold", ThresholdSetting))
+    thresholds = Thresholds(loaded.stored, run, checked_key(tree, "threshold", ThresholdSetting))
     if hasattr(model, "use_preset"):
         model.use_preset("visualize")
     return Detector(model, info, kernels, n_threads, image_rule, tiles_from(tiles), thresholds, gpu)

@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import chainer
-
 from chainer_det.config.kinds import Share
 from chainer_det.errors import UserError
-from chainer_det.models.weights.npz import arrays_of
-from chainer_det.training.runs.saved_thresholds import THRESHOLDS, read_threshold, save_threshold
+from chainer_det.training.runs.saved_thresholds import save_threshold
+from chainer_det.training.runs.stored_run import StoredRun
 
 ThresholdSetting = Share | Literal["best"] | None
 
@@ -29,24 +27,22 @@ def require_valid(setting: ThresholdSetting, name: str) -> None:
 
 
 class Thresholds:
-    """Those of one model's weights. `run` is their run folder, if they have one."""
+    """Chooses the score threshold for a set of weights. `run` is the folder that was opened."""
 
     def __init__(
-        self, model: chainer.Link, run: Path | None = None, configured: ThresholdSetting = None
+        self,
+        stored: StoredRun | None = None,
+        run: Path | None = None,
+        configured: ThresholdSetting = None,
     ) -> None:
-        self._model, self._run, self._configured = model, run, configured
-        self._best: float | None = None  # Kept, since finding it reads all the weights.
+        self.stored, self._run, self._configured = stored, run, configured
+        self.best = stored.best_threshold(run) if stored else None
 
     def save_best(self, value: float) -> None:
         """Keep the threshold with the best F1 on the validation data, if there is a run folder."""
-        if self._run:
-            save_threshold(self._run, arrays_of(self._model), value)
-            self._best = value
-
-    def best(self) -> float | None:
-        if self._best is None and self._run and (self._run / THRESHOLDS).exists():
-            self._best = read_threshold(self._run, arrays_of(self._model))
-        return self._best
+        if self._run and self.stored:
+            save_threshold(self._run, self.stored.arrays, value)
+            self.best = self.stored.best_threshold(self._run)
 
     def in_force(self, requested: ThresholdSetting) -> Threshold:
         """The requested threshold, or else the config's, or else the saved best, or else 0.5."""
@@ -55,12 +51,12 @@ class Thresholds:
         if setting != "best":
             require_valid(setting, "threshold")
             return Threshold(setting, "from the config" if requested is None else "as given")
-        if (best := self.best()) is not None:
-            return Threshold(best, "the best F1 on the validation data")
+        if self.best is not None:
+            return Threshold(self.best, "the best F1 on the validation data")
         if requested is None:
             return Threshold(DEFAULT, "the default, until `eval` finds the best for these weights")
         if self._run is None:
-            raise UserError("only a run folder keeps a best threshold; give a number")
+            raise UserError("these weights have no best threshold; give a number")
         raise UserError(
             f"{self._run} has no best threshold for these weights; run `chainer-det eval` on it "
             "with the same --weights, or give a number"

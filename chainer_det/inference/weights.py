@@ -12,8 +12,7 @@ from chainer_det.errors import UserError, listing
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.weights import npz, timm
 from chainer_det.models.weights.fitting import load_whole, shape_lazy_arrays
-from chainer_det.training.runs.initial_weights import read_weights
-from chainer_det.training.runs.run_folder import BEST_WEIGHTS, LAST_WEIGHTS
+from chainer_det.training.runs.stored_run import StoredRun
 
 # The names for `pretrained`, and those under which ChainerCV and Darknet publish their files.
 _PUBLISHED = {
@@ -26,8 +25,11 @@ _UNLOADED = 60000.0  # No trained parameter has this value, and half precision c
 @dataclass(frozen=True)
 class Weights:
     source: str | Path
-    arrays: npz.Arrays | None = None  # None if only the model's `load_pretrained` reads `source`.
-    label_names: Sequence[str] | None = None  # If the file has them.
+    stored: StoredRun | None = None  # None if only the model's `load_pretrained` reads `source`.
+
+    @property
+    def label_names(self) -> Sequence[str] | None:
+        return self.stored.label_names if self.stored else None
 
     @classmethod
     def at(cls, source: str | Path) -> "Weights":
@@ -36,19 +38,8 @@ class Weights:
             return cls(path)
         if not path.exists() and source in ("voc07", "voc0712", "coco"):
             return cls(source)
-        return cls(path, *read_weights(path))
-
-    @classmethod
-    def of_run(cls, run: Path, weights: str | Path) -> "Weights":
-        named = {"last": LAST_WEIGHTS, "best": BEST_WEIGHTS}.get(str(weights))
-        if named is None:
-            is_in_run = not Path(weights).exists() and (run / weights).exists()
-            return cls.at(run / weights if is_in_run else weights)
-        if not (run / named).exists():
-            was_scored = named != BEST_WEIGHTS
-            cause = "stopped before its first snapshot" if was_scored else "was never scored"
-            raise UserError(f"{run} has no {named}: the run {cause}")
-        return cls.at(run / named)
+        stored = StoredRun.open(path)
+        return cls(stored.file, stored)
 
     @classmethod
     def of_config(cls, config: Path, weights: str | Path, own: str | None) -> "Weights":
@@ -68,9 +59,9 @@ class Weights:
 
     def load_into(self, model: chainer.Link, label_names: Sequence[str]) -> None:
         """Raise `UserError` if any parameter would keep its random values."""
-        if self.arrays is None and isinstance(model, DetectorModel):
+        if self.stored is None and isinstance(model, DetectorModel):
             return self._load_pretrained(model, label_names)
-        arrays = npz.read_npz(Path(self.source)) if self.arrays is None else self.arrays
+        arrays = npz.read_npz(Path(self.source)) if self.stored is None else self.stored.arrays
         try:
             shape_lazy_arrays(model, arrays)
             load_whole(model, arrays)

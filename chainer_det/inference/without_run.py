@@ -13,7 +13,7 @@ from chainer_det.models.auto import AUTO
 from chainer_det.registry import SLOTS
 from chainer_det.runtime.world import Alone
 from chainer_det.schema import Config, Keys
-from chainer_det.training.runs.initial_weights import config_beside
+from chainer_det.training.runs.provenance import READING_KEYS
 from chainer_det.training.runs.run_folder import JSONObject
 
 _UNUSED = Origin("unused")
@@ -34,7 +34,7 @@ def complete(tree: Section, source: Path, weights: Weights) -> JSONObject:
     The config's data is read only for what neither the weights nor the config itself say.
     """
     model, data = tree["model"], tree["data"]
-    _take_from_run(tree, config_beside(str(weights.source)))
+    _take_from_run(tree, weights.stored.config if weights.stored else {})
     names = weights.label_names or data.get("classes") or weights.published_names()
     unsettled = [f"model.{key}" for key, value in model.items() if value == AUTO]
     unsettled += ["tiles"] if tree.get("tiles") == AUTO else []
@@ -67,7 +67,7 @@ def _take_from_run(tree: Section, earlier: JSONObject) -> None:
         model.update({key: earlier["model"][key] for key in chosen})
         if tree.get("tiles") == AUTO:
             tree["tiles"] = earlier.get("tiles")
-        for key in ("exif", "pixel_range", "alpha", "always_turn_tiff"):
+        for key in READING_KEYS:
             if data.get(key) in (None, AUTO):
                 data[key] = plain(earlier["data"].get(key))
 

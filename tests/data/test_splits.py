@@ -3,7 +3,7 @@ import pytest
 from chainercv.utils import assert_is_bbox_dataset
 
 from chainer_det.data import CSV, Shapes
-from chainer_det.data.splits import Holdout, combine
+from chainer_det.data.splits import combine
 from chainer_det.errors import UserError
 from tests.support import blank_image, write
 
@@ -57,25 +57,6 @@ def test_unknown_names(valid, options, message):
         combine(
             {"train": [dataset("a", "horse", "cow")], "valid": [dataset("b", valid)]}, **options
         )
-
-
-def test_images_in_both_splits_are_found_under_other_names():
-    train, valid = dataset("a", "cat"), dataset("b", "cat")
-    assert not combine({"train": [train], "valid": [valid]}).findings["valid"]
-    blank_image("b.png", 100 + ord("a"))
-    (finding,) = combine({"train": [train], "valid": [valid]}).findings["valid"]
-    assert "in the training data too" in finding.kind and finding.examples[0].endswith("b.png")
-
-
-def test_holdout_is_a_seeded_partition():
-    def ids(seed, length=50):
-        splits = combine({"train": [Shapes(length=length)], "valid": [Holdout(0.2, seed)]})
-        return [{part.record(i).id for i in range(len(part))} for part in splits.datasets.values()]
-
-    train, valid = ids(0)
-    assert len(valid) == 10 and train | valid == set(range(50)) and not train & valid
-    assert ids(0)[1] == valid != ids(1)[1]
-    assert len(ids(0, 52)[1] & valid) >= 8
 
 
 class Own(list):

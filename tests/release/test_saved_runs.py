@@ -100,6 +100,41 @@ def test_it_scores_the_same_on_the_same_images(project, cli):
         assert_same_detections("scored/detections.json", "expected/scored.json")
 
 
+def scored_files(cli, *arguments):
+    cli("eval", *arguments, "--out=scored")
+    return {Path(row["file_name"]).name for row in read("scored/detections.json")}
+
+
+def add_photos(count):
+    photo, labels = min(Path("photos").rglob("*.png")), min(Path("photos").rglob("*.xml"))
+    for n in range(count):
+        size, rng = Image.open(photo).size, np.random.default_rng(n)
+        Image.fromarray(rng.integers(0, 9999, (6, 6), "u2")).resize(size).save(
+            photo.with_stem(f"new{n}")
+        )
+        labels.with_stem(f"new{n}").write_text(labels.read_text().replace(labels.stem, f"new{n}"))
+
+
+@each([BY_NAME["ssd"], BY_NAME["anchor_free"]])
+def test_it_never_scores_what_it_trained_on(project, cli):
+    held = {Path(row["file_name"]).name for row in read("expected/scored.json")}
+    assert scored_files(cli, "exp.yaml", "--weights=run/model.npz", *project) == held
+    add_photos(10)
+    assert scored_files(cli, "run", *project) == held
+    cli("train", "run", "stop=[5,iteration]", *project, "--resume=latest")
+    later = scored_files(cli, "run")
+    assert later > held and all(name.startswith("new") for name in later - held)
+
+
+@each([BY_NAME["ssd"], BY_NAME["anchor_free"]])
+def test_it_asks_when_its_split_cannot_be_repeated(project, cli):
+    for suffix in ("png", "xml"):
+        for file in sorted(Path("photos").rglob(f"*.{suffix}"))[:3]:
+            file.unlink()
+    assert "data.overlap=allow" in cli("eval", "run", *project, status=2).err
+    cli("eval", "run", "data.overlap=allow", *project)
+
+
 @each(ARCHIVES)
 @pytest.mark.parametrize("config", ["run/config.yaml", "exp.yaml"])
 def test_it_resumes_to_the_same_weights(project, cli, config):

@@ -1,12 +1,14 @@
 """NPZ files, as `chainer.serializers.load_npz` reads them, written atomically and without pickle.
 
-Our own metadata (format version, class names) go into the ZIP comment, which NumPy ignores.
+Our own metadata go into the ZIP comment, and a larger attachment between the last array and the
+ZIP directory. NumPy sees neither.
 """
 
 import contextlib
 import json
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,9 +19,6 @@ from chainer_det.errors import Diverged, RunError, UserError, listing
 from chainer_det.files import atomic_write, first_bytes
 
 Arrays = dict[str, np.ndarray]
-
-WEIGHTS_FORMAT = 1
-_MAX_COMMENT = 0xFFFF
 
 
 class DamagedFile(UserError):
@@ -39,14 +38,22 @@ def arrays_of(thing: chainer.Link | chainer.training.Trainer) -> Arrays:
     return {key: array for key, array in arrays.items() if array.shape or array[()] is not None}
 
 
-def write_npz(path: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) -> None:
+def write_npz(
+    path: Path,
+    arrays: Mapping[str, np.ndarray],
+    metadata: Mapping[str, Any],
+    attachment: bytes = b"",
+) -> None:
     if unsafe := [key for key, array in arrays.items() if array.dtype.hasobject]:
         raise RunError(f"cannot write {path}: {listing(unsafe)} must be arrays, numbers or text")
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.comment = json.dumps(metadata).encode()
         for key, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+        if attachment:  # Counted from the directory, which starts where it ends.
+            metadata = {**metadata, "attachment": [len(attachment), zlib.crc32(attachment)]}
+            archive.start_dir += file.write(attachment)
+        archive.comment = json.dumps(metadata).encode()
 
 
 def read_npz(path: Path) -> Arrays:
@@ -81,28 +88,23 @@ def read_metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
+def read_attachment(path: Path) -> bytes | None:
+    if "attachment" not in (metadata := read_metadata(path)):
+        return None
+    with _opened(path) as archive, open(path, "rb") as file:
+        length, checksum = metadata["attachment"]
+        file.seek(archive.start_dir - length)
+        if zlib.crc32(attachment := file.read(length)) != checksum:
+            raise ValueError("its record of the training fails its checksum")
+    return attachment
+
+
 def require_finite(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     bad = [k for k, a in arrays.items() if a.dtype.kind == "f" and not np.isfinite(a).all()]
     if bad:
         raise Diverged(
             f"{path.name} was not written, because training has diverged: {listing(bad, 3)} hold "
             "non-finite values. Resume with a lower optimizer.lr or with gradient clipping."
-        )
-
-
-def write_weights(path: Path, arrays: Arrays, label_names: Sequence[str]) -> None:
-    require_finite(arrays, path)
-    metadata: dict[str, Any] = {"weights_format": WEIGHTS_FORMAT, "label_names": list(label_names)}
-    if len(json.dumps(metadata)) > _MAX_COMMENT:
-        del metadata["label_names"]  # They are in run.json too.
-    write_npz(path, arrays, metadata)
-
-
-def require_known_format(path: Path, found: object, newest: int) -> None:
-    if not isinstance(found, int) or found > newest:
-        raise UserError(
-            f"{path} has format version {found}, and this release reads up to {newest}; "
-            "upgrade chainer_det"
         )
 
 

@@ -14,7 +14,7 @@ from chainer_det.training.runs.snapshots import BestModel, copy_of_weights
 class BestThreshold(chainer.training.Extension):
     """After each validation, so that both the last and the best weights get theirs."""
 
-    priority = BestModel.priority
+    priority = BestModel.priority + 1  # So that the files of weights carry it.
 
     def __init__(self, evaluator: DetectionEvaluator, model: chainer.Link) -> None:
         self._evaluator, self._model = evaluator, model

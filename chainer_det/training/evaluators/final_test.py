@@ -23,7 +23,7 @@ class FinalTest(chainer.training.Extension):
     def __init__(
         self, evaluator: Evaluating, dataset: Dataset, model: chainer.Link, comm: Communicator
     ) -> None:
-        self._evaluator, self._dataset, self._model, self._comm = evaluator, dataset, model, comm
+        self._evaluator, self.dataset, self._model, self._comm = evaluator, dataset, model, comm
 
     def __call__(self, trainer: Trainer) -> None:
         if not is_last(trainer):
@@ -31,7 +31,7 @@ class FinalTest(chainer.training.Extension):
         best = next((e.weights for e in extensions_of(trainer, BestModel)), None)
         best, own = from_main(self._comm, best), copy_of_weights(None, self._model)
         evaluator = copy.copy(self._evaluator)
-        evaluator.name, evaluator.dataset = self.name, self._dataset
+        evaluator.name, evaluator.dataset = self.name, self.dataset
         trainer.stop_trigger.unscheduled.add(self.name)
         with averaged(trainer):
             assign(self._model, best or {})

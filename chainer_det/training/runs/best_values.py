@@ -43,7 +43,7 @@ def watchers_of(trainer: Trainer) -> Iterator[Watcher]:
 def digests_of_scored_data(config: JSONObject, splits: Splits) -> dict[str, str]:
     nodes = (config.get("extensions") or {}).values()
     scored = {"valid", *map(_split_of, nodes)}
-    return {name: _digest(data) for name, data in splits.datasets.items() if name in scored}
+    return {name: digest_of(data) for name, data in splits.datasets.items() if name in scored}
 
 
 def forget_outdated(
@@ -76,7 +76,7 @@ def _split_of(node: Mapping[str, object]) -> str:
     return next((name for name in SPLITS if node.get("dataset") == f"${name}"), "valid")
 
 
-def _digest(dataset: Sized) -> str:
+def digest_of(dataset: Sized) -> str:
     """Of the images' names and boxes, but not of their folder, which may move."""
     if not isinstance(dataset, DetectionDataset):
         return f"{len(dataset)} examples"

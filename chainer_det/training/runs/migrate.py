@@ -19,6 +19,7 @@ CONFIG_FORMAT = 3  # Up to 2, a config called it `data.version`.
 RUN_FORMAT = 1
 SNAPSHOT_FORMAT = 2
 THRESHOLDS_FORMAT = 1
+WEIGHTS_FORMAT = 1
 
 FORMAT = "format_version"
 
@@ -31,7 +32,7 @@ _DATA_SETTINGS: dict[int, dict[str, Any]] = {
         "repeated_boxes": "keep",
         "merge_listed_spellings": True,
     },
-    2: {},
+    2: {"overlap": "drop_from_valid"},
 }
 _DATASET_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
     1: {
@@ -76,6 +77,8 @@ def upgrade_config(config: dict[str, Any], source: Path, is_saved: bool) -> None
 
 def keep_old_settings(data: dict[str, Any], resumed: Mapping[str, Any]) -> None:
     """Give `data` the settings of the resumed run's `data`, which its user never wrote down."""
+    if data.get("pixel_range") == "auto":
+        data["pixel_range"] = None
     names = {name for settings in _DATA_SETTINGS.values() for name in settings}
     _set_defaults(data, {name: resumed[name] for name in sorted(names & resumed.keys())})
     tables = (table for by_type in _DATASET_SETTINGS.values() for table in by_type.values())

@@ -15,7 +15,7 @@ from chainer_det.models.weights import npz
 from chainer_det.training.access import extension_entries, extensions_of
 from chainer_det.training.reporting.log_report import LogReport
 from chainer_det.training.reporting.trackers import TensorBoard
-from chainer_det.training.runs import snapshots
+from chainer_det.training.runs import snapshot_files
 from chainer_det.training.runs.file_names import fields_in, files_named
 from chainer_det.training.runs.run_folder import (
     BEST_WEIGHTS,
@@ -24,7 +24,9 @@ from chainer_det.training.runs.run_folder import (
     RunFolder,
     read_info,
 )
-from chainer_det.training.runs.snapshots import BestModel, Saved, Snapshot, SnapshotObject
+from chainer_det.training.runs.saved_thresholds import copy_thresholds
+from chainer_det.training.runs.snapshot_files import Saved
+from chainer_det.training.runs.snapshots import BestModel, Snapshot, SnapshotObject
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +53,19 @@ def prepare_folder(
     if saved is None or not continues:
         if is_run:
             files += run.results() + _files_of_history(trainer)
-            files += _snapshot_objects(trainer, None) + list(snapshots.catalogue(folder))
+            files += _snapshot_objects(trainer, None) + list(snapshot_files.catalogue(folder))
         if aside := run.set_aside(files):
             logger.info(f"Moved the earlier attempt's files to {aside}.")
+        if saved:  # Its best weights come along.
+            copy_thresholds(saved.path.parent, folder)
         return
 
     is_inside = _is_in_folder(saved, folder)
-    later = snapshots.later_than(saved, folder) if is_inside else list(snapshots.catalogue(folder))
+    later = (
+        snapshot_files.later_than(saved, folder)
+        if is_inside
+        else list(snapshot_files.catalogue(folder))
+    )
     files += later + _snapshot_objects(trainer, saved, bool(later)) + _outdated_best(trainer)
     if later:
         files += _files_of_history(trainer)
@@ -103,7 +111,7 @@ def _changed_copies(folder: Path, sources: Mapping[str, Path]) -> list[Path]:
 def _is_in_folder(saved: Saved, folder: Path) -> bool:
     """Whether the snapshot, or a copy of it, is among the folder's own."""
     return saved.path.parent.samefile(folder) or any(
-        filecmp.cmp(file, saved.path, shallow=False) for file in snapshots.catalogue(folder)
+        filecmp.cmp(file, saved.path, shallow=False) for file in snapshot_files.catalogue(folder)
     )
 
 
@@ -127,7 +135,7 @@ def _is_archive(file: Path, trainer: Trainer) -> bool:
     """Snapshots and saved weights belong to one iteration each, and are sorted out by that."""
     templates = [e.filename for e in extensions_of(trainer, Snapshot)]
     named_so = any(fields_in(file.name, template) is not None for template in templates)
-    return named_so or bool(snapshots.metadata_of(file))
+    return named_so or bool(snapshot_files.metadata_of(file))
 
 
 def _snapshot_objects(
@@ -141,7 +149,7 @@ def _snapshot_objects(
     found = []
     for template in set(templates) - {LAST_WEIGHTS, BEST_WEIGHTS}:
         for file in files_named(folder, template):
-            if "weights_format" not in snapshots.metadata_of(file):
+            if "weights_format" not in snapshot_files.metadata_of(file):
                 continue
             fields = fields_in(file.name, template) or {}
             if saved is None:

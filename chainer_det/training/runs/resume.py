@@ -14,7 +14,8 @@ from chainer_det.training.access import extension_entries, extensions_of
 from chainer_det.training.reporting.log_report import LogReport
 from chainer_det.training.runs import stock_snapshots
 from chainer_det.training.runs.run_folder import CONFIG, INFO, JSONObject, RunFolder, read_info
-from chainer_det.training.runs.snapshots import Saved, class_name, read_latest, read_snapshot
+from chainer_det.training.runs.snapshot_files import Saved, read_latest, read_snapshot
+from chainer_det.training.runs.snapshots import class_name
 from chainer_det.training.runs.stock_snapshots import MODEL, OPTIMIZER
 
 LATEST = "latest"

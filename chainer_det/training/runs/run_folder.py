@@ -21,9 +21,13 @@ from chainer_det.config.components import components_in
 from chainer_det.config.project_sources import project_sources
 from chainer_det.config.tree import plain
 from chainer_det.config.yaml_text import dump
+from chainer_det.data.seen import SeenImages
 from chainer_det.errors import UserError
 from chainer_det.files import PARTIAL_SUFFIX, atomic_write, read_text, write_text
+from chainer_det.models.weights.npz import Arrays
 from chainer_det.training.runs import migrate
+from chainer_det.training.runs.provenance import Provenance, settings_to_predict
+from chainer_det.training.runs.saved_thresholds import THRESHOLDS, read_threshold
 
 CONFIG, INFO, LAST_WEIGHTS, BEST_WEIGHTS = "config.yaml", "run.json", "model.npz", "best.npz"
 _LOCK = ".lock"
@@ -48,6 +52,7 @@ class RunFolder:
         self.path = path
         self.id = uuid.uuid4().hex
         self.experiment: JSONObject = {}  # For snapshots: config, class names, data digests.
+        self.seen: SeenImages | None = None
         self._lock: filelock.BaseFileLock | None = None
 
     @classmethod
@@ -63,6 +68,16 @@ class RunFolder:
                 raise UserError(f"cannot create {path}: {error.strerror}; set `out`") from error
             return cls(path)
         raise UserError(f"cannot find a free name in {parent}; set `out`")
+
+    def provenance(
+        self, iteration: int, finished: bool | None, weights: Arrays | None = None
+    ) -> Provenance:
+        """Describe this run at `iteration`, with the best threshold if `weights` have one."""
+        settings = settings_to_predict(self.experiment["config"])
+        threshold = read_threshold(self.path, weights) if weights else None
+        return Provenance(
+            self.experiment["label_names"], settings, iteration, finished, threshold, self.seen
+        )
 
     def results(self) -> list[Path]:
         return [file for pattern in _RESULTS for file in sorted(self.path.glob(pattern))]
@@ -113,7 +128,7 @@ class RunFolder:
         if not files:
             return None
         aside = RunFolder.new_under(self.path / "earlier").path
-        for name in (CONFIG, INFO):
+        for name in (CONFIG, INFO, THRESHOLDS):
             with contextlib.suppress(FileNotFoundError):
                 shutil.copy(self.path / name, aside / name)
         names = [str(file.relative_to(self.path)) for file in files]

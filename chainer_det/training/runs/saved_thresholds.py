@@ -23,9 +23,18 @@ def read_threshold(run: Path, weights: Arrays) -> float | None:
 
 
 def save_threshold(run: Path, weights: Arrays, threshold: float) -> None:
-    """Only warns if it cannot, since a run on a read-only disk may still be scored."""
+    _add(run, {_digest(weights): threshold})
+
+
+def copy_thresholds(source: Path, run: Path) -> None:
+    if thresholds := _read(source / THRESHOLDS):
+        _add(run, thresholds)
+
+
+def _add(run: Path, thresholds: dict[str, float]) -> None:
+    """Only warn if that fails, since a run on a read-only disk may still be scored."""
     try:
-        saved = _read(run / THRESHOLDS) | {_digest(weights): threshold}
+        saved = _read(run / THRESHOLDS) | thresholds
         content = {FORMAT: THRESHOLDS_FORMAT, "best_f1_by_weights": saved}
         write_text(run / THRESHOLDS, json.dumps(content, indent=2) + "\n")
     except (RunError, UserError) as error:

@@ -1,13 +1,10 @@
-"""Writing snapshots and weights, and finding snapshots again."""
+"""The extensions that write snapshots and weights."""
 
 import abc
 import json
-import logging
 import math
-import re
-import uuid
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import chainer
@@ -15,31 +12,17 @@ import numpy as np
 from chainer.training import Trainer
 
 from chainer_det.config.kinds import Count
-from chainer_det.errors import Diverged, UserError
+from chainer_det.errors import Diverged
 from chainer_det.models.weights import npz
 from chainer_det.training.access import extension_entries
 from chainer_det.training.runs import migrate
 from chainer_det.training.runs.file_names import checked_template, fields_in
-from chainer_det.training.runs.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, JSONObject, RunFolder
+from chainer_det.training.runs.provenance import Provenance, write_weights
+from chainer_det.training.runs.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, RunFolder
+from chainer_det.training.runs.snapshot_files import catalogue
+from chainer_det.training.timing.stopping import is_last
 from chainer_det.training.timing.triggers import BestValue, Mode
 from chainer_det.training.update.averaging import averaged
-
-_DEFAULT_NAME = re.compile(r"snapshot_iter_(\d+)")
-
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Saved:
-    """The content of a snapshot file."""
-
-    path: Path
-    run_id: str
-    iteration: int
-    experiment: JSONObject  # config, label_names, and each extension's class. Empty if stock.
-    arrays: npz.Arrays
-    serial: int = 0  # Counts the snapshots in the order of writing.
 
 
 class Saving(chainer.training.Extension, abc.ABC):
@@ -82,11 +65,9 @@ class Snapshot(Saving):
             self._write_last_weights(trainer)
 
     def _write_last_weights(self, trainer: Trainer) -> None:
-        weights, label_names = (
-            copy_of_weights(trainer, self._model),
-            self._run.experiment["label_names"],
-        )
-        npz.write_weights(self._run.path / LAST_WEIGHTS, weights, label_names)
+        weights, iteration = copy_of_weights(trainer, self._model), trainer.updater.iteration
+        provenance = self._run.provenance(iteration, is_last(trainer), weights)
+        write_weights(self._run.path / LAST_WEIGHTS, weights, provenance)
 
     def save(self, trainer: Trainer) -> None:
         folder, iteration = self._run.path, trainer.updater.iteration
@@ -108,7 +89,9 @@ class Snapshot(Saving):
         }
         # The weights go first: once the last snapshot exists, the run counts as finished.
         self._write_last_weights(trainer)
-        npz.write_npz(path, arrays, metadata)
+        npz.write_npz(
+            path, arrays, metadata, self._run.provenance(iteration, is_last(trainer)).to_bytes()
+        )
         if self._keep:
             # A copy under another name is the user's, and so is another run's snapshot.
             ours = [
@@ -134,14 +117,16 @@ class SnapshotObject(Saving):
         target: chainer.Link,
         filename: str = DEFAULT_NAME,
         label_names: Sequence[str] = (),
+        run: RunFolder | None = None,
     ) -> None:
-        self._target, self._label_names = target, label_names
+        self._target, self._label_names, self._run = target, label_names, run
         self.filename = checked_template(filename)
         self.output_templates = [filename]
 
     def save(self, trainer: Trainer) -> None:
         path = Path(trainer.out, self.filename.format(trainer))
-        npz.write_weights(path, copy_of_weights(trainer, self._target), self._label_names)
+        weights = copy_of_weights(trainer, self._target)
+        _write(path, weights, trainer.updater.iteration, self._label_names, self._run)
 
 
 class BestModel(Saving):
@@ -156,9 +141,10 @@ class BestModel(Saving):
         key: str = "validation/main/map",
         mode: Mode = "auto",
         label_names: Sequence[str] = (),
+        run: RunFolder | None = None,
     ) -> None:
         self.best, self._model, self._label_names = BestValue(key, mode), model, label_names
-        self.iteration = 0
+        self._run, self.iteration = run, 0
         # Snapshots hold these weights too, so resuming from any of them restores `best.npz`.
         self.weights: npz.Arrays = {}
 
@@ -183,7 +169,15 @@ class BestModel(Saving):
         self.best.value, self.iteration, self.weights = math.nan, 0, {}
 
     def _write(self, trainer: Trainer) -> None:
-        npz.write_weights(Path(trainer.out, BEST_WEIGHTS), self.weights, self._label_names)
+        path = Path(trainer.out, BEST_WEIGHTS)
+        _write(path, self.weights, self.iteration, self._label_names, self._run)
+
+
+def _write(
+    path: Path, weights: npz.Arrays, iteration: int, names: Sequence[str], run: RunFolder | None
+) -> None:
+    provenance = run.provenance(iteration, None, weights) if run else Provenance()
+    write_weights(path, weights, replace(provenance, label_names=names))
 
 
 def copy_of_weights(trainer: Trainer | None, link: chainer.Link) -> npz.Arrays:
@@ -193,74 +187,3 @@ def copy_of_weights(trainer: Trainer | None, link: chainer.Link) -> npz.Arrays:
 
 def class_name(extension: object) -> str:
     return getattr(extension, "__name__", type(extension).__name__)
-
-
-def read_snapshot(path: Path) -> Saved:
-    metadata = npz.read_metadata(path)
-    if "snapshot_format" not in metadata:
-        arrays = npz.read_npz(path)
-        if "updater/iteration" in arrays:
-            return Saved(path, uuid.uuid4().hex, int(arrays["updater/iteration"]), {}, arrays)
-        raise UserError(
-            f"{path} is not a trainer's snapshot. To start a new run from the weights in it, "
-            f"use weights={path} instead of --resume."
-        )
-    npz.require_known_format(path, metadata["snapshot_format"], migrate.SNAPSHOT_FORMAT)
-    arrays = npz.read_npz(path)
-    try:
-        experiment = json.loads(str(arrays.pop("experiment")))
-        migrate.upgrade_snapshot(path, metadata["snapshot_format"], experiment, arrays)
-        return Saved(
-            path, metadata["run_id"], metadata["iteration"], experiment, arrays, metadata["serial"]
-        )
-    except (KeyError, ValueError) as error:
-        raise npz.DamagedFile(f"{path}: damaged ({error!r})") from error
-
-
-def read_latest(folder: Path) -> Saved | None:
-    """The snapshot written last that is whole."""
-    listed = catalogue(folder)
-    unlisted = _unlisted(folder, listed)
-    newest_listed = next((metadata["iteration"] for metadata in listed.values()), -1)
-    newer = [file for file, iteration in unlisted.items() if iteration >= newest_listed]
-    for file in dict.fromkeys([*newer, *listed, *unlisted]):
-        try:
-            return read_snapshot(file)
-        except npz.DamagedFile as error:
-            logger.warning(f"Passing over {error}")
-    return None
-
-
-def later_than(saved: Saved, folder: Path) -> list[Path]:
-    """The snapshots in `folder` that were written after `saved`, or at a later iteration."""
-    listed = catalogue(folder)
-    later = [
-        file
-        for file, metadata in listed.items()
-        if metadata["iteration"] > saved.iteration
-        or (metadata["run_id"] == saved.run_id and metadata["serial"] > saved.serial)
-    ]
-    return later + [file for file, n in _unlisted(folder, listed).items() if n > saved.iteration]
-
-
-def catalogue(folder: Path) -> dict[Path, JSONObject]:
-    """The metadata of each snapshot in `folder`, newest first."""
-    required = {"snapshot_format", "run_id", "iteration", "name", "serial"}
-    found = ((file, metadata_of(file)) for file in sorted(folder.glob("[!.]*")))
-    listed = [(file, metadata) for file, metadata in found if metadata.keys() >= required]
-    return dict(sorted(listed, key=lambda item: -item[1]["serial"]))
-
-
-def metadata_of(file: Path) -> JSONObject:
-    """Empty unless the file is a snapshot or weights of ours."""
-    try:
-        return npz.read_metadata(file)
-    except UserError:
-        return {}
-
-
-def _unlisted(folder: Path, listed: Container[Path]) -> dict[Path, int]:
-    """The iterations of stock and damaged snapshots, as their names give them. Newest first."""
-    matches = (_DEFAULT_NAME.fullmatch(f.name) for f in folder.glob("*") if f not in listed)
-    iterations = {folder / match[0]: int(match[1]) for match in matches if match}
-    return dict(sorted(iterations.items(), key=lambda item: -item[1]))

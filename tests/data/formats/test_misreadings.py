@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from chainer_det.data import COCO, CSV, VOC, YOLO, Shapes
 from chainer_det.data.formats.parsing.geometry import around_rotated
-from chainer_det.data.splits import Holdout, combine
+from chainer_det.data.holdout import Holdout
+from chainer_det.data.splits import combine
 from chainer_det.errors import UserError
 from chainer_det.evaluation.reading_results import read_results
 from tests.support import blank_image, write

@@ -22,6 +22,7 @@ from chainer_det.models.ssd.network import SSD, SSD300
 from chainer_det.models.weights import npz, pretrained
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
+from chainer_det.training.runs.provenance import Provenance, write_weights
 from tests.support import classifier, train
 
 MEAN, STD = (np.float32(v)[:, None, None] for v in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
@@ -288,7 +289,7 @@ def test_a_model_of_the_users_is_not_given_swapped_classes():
 def test_pretrained_from_a_file_of_ours_matches_classes_by_name():
     old = SSD300(2)
     old.multibox.conf[0].b.array[:3] = [0, 1, 2]
-    npz.write_weights(Path("old.npz"), npz.arrays_of(old), ["cat", "dog"])
+    write_weights(Path("old.npz"), npz.arrays_of(old), Provenance(["cat", "dog"]))
     old.load_pretrained("old.npz", ["dog", "cat"])
     assert old.multibox.conf[0].b.array[:3].tolist() == [0, 2, 1]
 

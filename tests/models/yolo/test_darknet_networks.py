@@ -15,9 +15,10 @@ from chainer_det.data import Shapes
 from chainer_det.errors import UserError
 from chainer_det.inference.onnx_model import build_onnx
 from chainer_det.kernels.plug import use_kernels
-from chainer_det.models.weights.npz import arrays_of, write_weights
+from chainer_det.models.weights.npz import arrays_of
 from chainer_det.models.yolo import network
 from chainer_det.models.yolo.network import YOLOv2, YOLOv3
+from chainer_det.training.runs.provenance import Provenance, write_weights
 from tests.inference.test_export import IMAGE, assert_same_detections
 from tests.support import assert_same_run, train
 
@@ -156,7 +157,9 @@ def test_other_files_are_refused_by_name_and_change_nothing(model):
 
 def test_an_npz_file_gives_its_rows_to_the_classes_of_the_same_name(narrow):
     arrays, model = arrays_of(YOLOv2(2)), YOLOv2(20)
-    write_weights(Path("a.npz"), arrays | {"subnet/b": np.arange(35, dtype="f")}, ["a", "b"])
+    write_weights(
+        Path("a.npz"), arrays | {"subnet/b": np.arange(35, dtype="f")}, Provenance(["a", "b"])
+    )
     model.load_pretrained("a.npz", ["b", *map(str, range(19))])
     assert model.subnet.b.array[25:32].tolist() == [7, 8, 9, 10, 11, 13, 0]
 

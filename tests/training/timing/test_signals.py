@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,15 @@ def test_a_signal_saves_and_the_printed_command_goes_on(number, ranks):
         support.run_tool(*shlex.split(advice), stop, ranks=ranks)
         support.run_tool("train", "exp.yaml", "out=whole", stop, ranks=ranks)
         support.assert_same_run("whole", "run")
+
+
+def test_late_copies_of_a_signal_do_not_cut_the_exit_short():
+    with endless_job() as job:
+        once_training(job)
+        while job.poll() is None and "saved at" not in job_output():
+            job.send_signal(signal.SIGTERM)
+            time.sleep(0.0001)
+    assert "Stopped by SIGTERM and saved at" in job_output()
 
 
 def test_a_second_process_is_refused_and_a_kill_leaves_no_worker_or_lock(cli):
