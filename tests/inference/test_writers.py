@@ -133,8 +133,7 @@ def test_datumaro_and_supervision_read_the_same_boxes_on_clean_images(predict):
             found = dict(zip(image["names"], image["xyxy"]))
             assert sorted(image["names"]) == sorted(NAMES[i] for i in (4, 1, 3)), reader
             corners = [found[NAMES[i]] for i in (4, 1, 3)]
-            error = 1.001 if "voc" in reader else 1e-3
-            np.testing.assert_allclose(corners, BOXES[:, [1, 0, 3, 2]], 0, error, err_msg=reader)
+            np.testing.assert_allclose(corners, BOXES[:, [1, 0, 3, 2]], 0, 1e-3, err_msg=reader)
     # LabelMe opens every image below a folder, and looks for its labels beside it.
     opened = [
         file for file in Path("labelme").rglob("*") if file.suffix.lower() in (".png", ".jpg")
@@ -148,6 +147,7 @@ def test_voc_coordinates_stay_inside_the_image(predict):
     predict(blank_image("a.png", 30, 20), "--format", "voc")
     box = ElementTree.parse("out/Annotations/a.xml").find("object/bndbox")
     assert [float(corner.text) for corner in box] == [2.25, 1, 30, 20]
+    np.testing.assert_allclose(read_back().record(0).bbox[0], [0, 1.25, 20, 30])
 
 
 def test_no_picture_gets_into_a_dataset(predict):

@@ -241,6 +241,9 @@ def _add_objects(gathered: AnnotationList, image: int, path: Path, tree: Element
         degrees = optional_number(attributes.get("rotation"))
         for box in boxes:
             corners = _corners(box, f"{path}:{box.line}", findings)
+            # `predict` says so. Elsewhere 1 is subtracted from the maxima too, as in ChainerCV.
+            if tree.text_of("maxima") == "inclusive":
+                corners = (corners[0], corners[1], corners[2] + 1, corners[3] + 1)
             if degrees:
                 corners = around_rotated(corners, math.radians(degrees))
                 findings.add(ROTATED, [where])

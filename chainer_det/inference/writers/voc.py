@@ -28,11 +28,14 @@ class VOCWriter(DatasetWriter):
     def _write(self, image: Labelled) -> None:
         size = {"width": image.size[1], "height": image.size[0], "depth": 3}
         fields = {"folder": self.image_folder, "filename": image.name}
-        root = _element("annotation", {**fields, "size": size, "segmented": 0})
+        root = _element(
+            "annotation", {**fields, "size": size, "segmented": 0, "maxima": "inclusive"}
+        )
         for box in image.boxes:
-            limits = image.size[::-1] * 2
-            # VOC counts from 1.
-            corners = [min(round(value + 1, 3), limit) for value, limit in zip(box.xyxy, limits)]
+            # VOC names the first and the last pixel, counted from 1.
+            maxima = [max(value, 1) for value in box.xyxy[2:]]
+            corners = [min(round(value + 1, 3), last) for value, last in zip(box.xyxy, maxima)]
+            corners += maxima
             bndbox = dict(zip(("xmin", "ymin", "xmax", "ymax"), corners))
             flags = {"pose": "Unspecified", "truncated": 0, "difficult": 0}
             root.append(_element("object", {"name": box.name, **flags, "bndbox": bndbox}))
