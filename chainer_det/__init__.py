@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from chainer_det.inference.detector import load_detector
     from chainer_det.schema import load_config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["build_trainer", "evaluate", "load_config", "load_detector"]
 
 _HOMES = {
