@@ -1,6 +1,8 @@
 """The frozen transformer against the paper's formulas, on weights named as `transformers` does."""
 
+import json
 import math
+from pathlib import Path
 
 import chainer
 import chainer.functions as F
@@ -43,6 +45,8 @@ def published():
         for name, shape in shapes.items()
     }
     safetensors.numpy.save_file(weights, FILE)
+    statistics = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    Path("preprocessor_config.json").write_text(json.dumps(statistics))
     return weights
 
 

@@ -64,6 +64,8 @@ class DINOv2(Backbone, chainer.Chain):
             raise UserError(f"{source} is not a DINOv2 of this depth: it has no {error}") from None
         if unfit := [name for name, array in ours.items() if arrays[name].shape != array.shape]:
             raise UserError(f"{source} is a DINOv2 of another width: see {listing(unfit)}")
+        if not np.allclose(timm.read_normalisation(source), [IMAGENET_MEAN, IMAGENET_STD]):
+            raise UserError(f"{source} was not trained with ImageNet's normalisation, as DINOv2 is")
         assign(self.transformer, arrays)
 
 
