@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from chainer_det.errors import unsupported_system
 
 if TYPE_CHECKING:
-    from chainer_det.build.trainer import build_trainer
-    from chainer_det.evaluation.scoring import evaluate
+    from chainer_det.builder.trainer import build_trainer
     from chainer_det.inference.detector import load_detector
+    from chainer_det.reports.scoring import evaluate
     from chainer_det.schema import load_config
 
 __version__ = "0.2.0"
 __all__ = ["build_trainer", "evaluate", "load_config", "load_detector"]
 
 _HOMES = {
-    "build_trainer": "chainer_det.build.trainer",
-    "evaluate": "chainer_det.evaluation.scoring",
+    "build_trainer": "chainer_det.builder.trainer",
+    "evaluate": "chainer_det.reports.scoring",
     "load_config": "chainer_det.schema",
     "load_detector": "chainer_det.inference.detector",
 }

@@ -22,7 +22,7 @@ from chainer_det.training.evaluators.scores import ScoreEvaluator
 from chainer_det.training.evaluators.validation_loss import Evaluator
 from chainer_det.training.reporting import observers, reports, trackers
 from chainer_det.training.reporting.log_report import LogReport
-from chainer_det.training.runs import snapshots
+from chainer_det.training.snapshots import saving
 from chainer_det.training.timing import schedules, triggers
 from chainer_det.training.timing.timeline import Deadline
 from chainer_det.training.update.sgld import SGLD
@@ -160,9 +160,9 @@ EXTENSIONS = {
     "dump_graph": Entry(observers.DumpGraph, aliases={"out_name": "filename"}, ranks="main"),
     "TensorBoard": Entry(trackers.TensorBoard, ranks="main"),
     "Sacred": Entry(trackers.Sacred, ranks="main"),
-    "snapshot": Entry(snapshots.Snapshot, ranks="main"),
-    "snapshot_object": Entry(snapshots.SnapshotObject, wiring={"target": "model"}, ranks="main"),
-    "BestModel": Entry(snapshots.BestModel, ranks="main"),
+    "snapshot": Entry(saving.Snapshot, ranks="main"),
+    "snapshot_object": Entry(saving.SnapshotObject, wiring={"target": "model"}, ranks="main"),
+    "BestModel": Entry(saving.BestModel, ranks="main"),
 }
 
 _CLASSES = ("comm", "n_fg_class", "label_names")

@@ -20,19 +20,19 @@ from chainer_det.config.kinds import (
 from chainer_det.config.legacy.reading import Launch
 from chainer_det.config.legacy.translation import translate
 from chainer_det.config.tree import IN_CODE, Origin, Place, Section
-from chainer_det.data.checking.cleaning import Inverted, Repeated
+from chainer_det.data.discovery.nodes import spell_out
 from chainer_det.data.images import Alpha, Exif
 from chainer_det.data.pixel_range import PixelRange
-from chainer_det.data.recognition.nodes import spell_out
 from chainer_det.data.separation import Overlap
 from chainer_det.data.tiles import TilesSetting
+from chainer_det.data.validation.cleaning import Inverted, Repeated
 from chainer_det.kernels.plug import Kernels
 from chainer_det.registry import SLOTS
+from chainer_det.runs.folder import CONFIG, INFO, read_info
+from chainer_det.runs.migrate import upgrade_config
 from chainer_det.runtime.device import DeviceSetting
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.world import launched_as
-from chainer_det.training.runs.migrate import upgrade_config
-from chainer_det.training.runs.run_folder import CONFIG, INFO, read_info
 from chainer_det.training.search import Search
 from chainer_det.training.update.loss_scaling import LossScale
 from chainer_det.training.update.parameters import Hook, Rule

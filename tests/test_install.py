@@ -35,7 +35,7 @@ def test_the_wheel_installs_in_a_clean_environment_and_trains_outside_the_checko
     assert notices <= set(zipfile.ZipFile(wheel).namelist())
     run("clean/bin/pip", "install", "--no-compile", wheel)
 
-    imports = "import chainer, chainercv, chainermn, chainer.testing, chainer_det.build.trainer"
+    imports = "import chainer, chainercv, chainermn, chainer.testing, chainer_det.builder.trainer"
     assert run("clean/bin/python", "-W", "error", "-c", imports).stderr == ""
     write("exp.yaml", "extends: quickstart\nstop: [3, iteration]\nout: run\nkernels: stock")
     run("clean/bin/chainer-det", "train", "exp.yaml", "data.valid.length=2")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from chainer_det.build import trainer as build
-from chainer_det.build.context import Context
+from chainer_det.builder import trainer as build
+from chainer_det.builder.context import Context
 from chainer_det.data import VOC, Record
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.images import to_chw
@@ -17,8 +17,8 @@ from chainer_det.data.splits import Splits
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.runtime.allocator import keep_freed_memory
-from chainer_det.samples import Detections
 from chainer_det.schema import load_config
+from chainer_det.structures.samples import Detections
 from chainer_det.training.evaluators.detection import DetectionVOCEvaluator
 from speed_cases import common
 from speed_cases.common import Result

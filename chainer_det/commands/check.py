@@ -8,7 +8,7 @@ from chainer_det.commands import shared
 from chainer_det.commands.train import add_launch_flags, load_launched
 
 if TYPE_CHECKING:
-    from chainer_det.checking import FitReport, SplitReport
+    from chainer_det.reports.data_check import FitReport, SplitReport
 
 _RARE = 20  # A class with this many times fewer boxes than the commonest is pointed out.
 
@@ -28,13 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import chainer
 
-    from chainer_det import checking
-    from chainer_det.build.context import Context
-    from chainer_det.build.trainer import assemble, build_training_data
+    from chainer_det.builder.context import Context
+    from chainer_det.builder.trainer import assemble, build_training_data
     from chainer_det.data.dataset import DetectionDataset
     from chainer_det.kernels.plug import use_kernels
     from chainer_det.models.train_chain import TrainChain
     from chainer_det.outputs import Outputs
+    from chainer_det.reports import data_check
     from chainer_det.runtime.threads import compute_threads
     from chainer_det.runtime.world import Alone
 
@@ -53,19 +53,19 @@ def run(args: argparse.Namespace) -> None:
     loader.batch_after(0)
 
     described = {
-        name: checking.describe_split(dataset, splits.findings.get(name, []), splits.label_names)
+        name: data_check.describe_split(dataset, splits.problems.get(name, []), splits.label_names)
         for name, dataset in splits.datasets.items()
     }
     anchors = None
     is_detection = isinstance(loader.dataset, DetectionDataset)
     if is_detection and isinstance(chain, TrainChain):
-        anchors = checking.describe_fit(
+        anchors = data_check.describe_fit(
             loader.dataset, chain, config["model"], fitted, context.tiles
         )
     if args.preview:
-        checking.plot_schedules(trainer, args.preview, outputs)
+        data_check.plot_schedules(trainer, args.preview, outputs)
         if is_detection:
-            checking.write_previews(loader, args.preview, outputs)
+            data_check.write_previews(loader, args.preview, outputs)
         outputs.warn_of_avoided()
         print(f"The pictures are in {args.preview}.")
     if args.json:

@@ -12,7 +12,7 @@ from chainer_det.errors import UserError
 from chainer_det.outputs import Outputs
 
 if TYPE_CHECKING:
-    from chainer_det.evaluation.scores import Scores
+    from chainer_det.reports.scores import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
-    from chainer_det.evaluation import report, scoring
-    from chainer_det.inference import results
+    from chainer_det.inference.sinks import detections_file as results
+    from chainer_det.reports import report, scoring
 
     outputs = Outputs("eval")
     report_path = _claim_report(args, outputs)
@@ -95,7 +95,7 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _print_scores(scores: "Scores", facts: "Scores") -> None:
-    from chainer_det.evaluation.tables import describe_facts, describe_threshold, score_tables
+    from chainer_det.reports.tables import describe_facts, describe_threshold, score_tables
 
     for sentence in describe_facts(facts):
         print(sentence)
@@ -110,7 +110,7 @@ def _print_scores(scores: "Scores", facts: "Scores") -> None:
 
 def _claim_report(args: argparse.Namespace, outputs: Outputs) -> Path | None:
     """Where the report goes. Without --out, the state of the run's folder never stops scoring."""
-    from chainer_det.evaluation.report import FILENAME, TRAIN_FILENAME
+    from chainer_det.reports.report import FILENAME, TRAIN_FILENAME
 
     if args.out:
         outputs.claim(args.out / FILENAME)
@@ -126,7 +126,7 @@ def _claim_report(args: argparse.Namespace, outputs: Outputs) -> Path | None:
 
 
 def _compare(args: argparse.Namespace, runs: list[str], overrides: list[str]) -> None:
-    from chainer_det.evaluation.comparison import compare, comparison_table
+    from chainer_det.reports.comparison import compare, comparison_table
 
     if args.detections or args.out:
         raise UserError("--detections and --out take one run")

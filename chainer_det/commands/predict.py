@@ -37,12 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from chainer_det.inference import results
     from chainer_det.inference.detector import load_detector
     from chainer_det.inference.prediction import Prediction
     from chainer_det.inference.prediction_files import find_media, plan_pictures
+    from chainer_det.inference.sinks import claim_dataset
+    from chainer_det.inference.sinks import detections_file as results
     from chainer_det.inference.thresholds import require_valid
-    from chainer_det.inference.writers import claim_dataset
     from chainer_det.outputs import Outputs
 
     require_valid(args.threshold, "--threshold")

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace) -> int:
-    from chainer_det.build.trainer import build_trainer
+    from chainer_det.builder.trainer import build_trainer
 
     config = load_launched(args, args.resume == "latest")
     trainer = build_trainer(config, args.resume)
@@ -133,14 +133,14 @@ def _how_to_resume(trainer: "Trainer") -> str:
 
 def _outcome(trainer: "Trainer") -> str:
     from chainer_det.data.splits import absent_classes
+    from chainer_det.runs.folder import BEST_WEIGHTS, LAST_WEIGHTS
     from chainer_det.training.access import extension_entries, extensions_of
     from chainer_det.training.evaluators.base import Evaluating
     from chainer_det.training.evaluators.final_test import FinalTest
     from chainer_det.training.evaluators.pictures import DetectionPictures
     from chainer_det.training.reporting.log_report import find_log
     from chainer_det.training.reporting.reports import PlotReport
-    from chainer_det.training.runs.run_folder import BEST_WEIGHTS, LAST_WEIGHTS
-    from chainer_det.training.runs.snapshots import BestModel
+    from chainer_det.training.snapshots.saving import BestModel
 
     stop, out, last = trainer.stop_trigger, Path(trainer.out), find_log(trainer).log[-1]
     verb = "Stopped early" if stop.stopped_early else "Finished"

@@ -9,15 +9,6 @@ import numpy as np
 
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.checking.cleaning import Inverted, Repeated, clean
-from chainer_det.data.checking.findings import Finding, Findings
-from chainer_det.data.checking.image_checks import (
-    Levels,
-    Scan,
-    check_images,
-    needs_turned_sizes,
-    require_visible,
-)
 from chainer_det.data.dataset import DetectionDataset, Record
 from chainer_det.data.formats.parsing.finding_files import read_lines
 from chainer_det.data.images import Alpha, Exif, ImageRule, checksum, read_pixels
@@ -25,6 +16,15 @@ from chainer_det.data.masks.label_images import MaskClasses
 from chainer_det.data.masks.reading import Masks
 from chainer_det.data.names import ClassKey, merge_spellings, name_key
 from chainer_det.data.pixel_range import PixelRange, choose_range
+from chainer_det.data.validation.cleaning import Inverted, Repeated, clean
+from chainer_det.data.validation.image_checks import (
+    Levels,
+    Scan,
+    check_images,
+    needs_turned_sizes,
+    require_visible,
+)
+from chainer_det.data.validation.problems import Problem, Problems
 from chainer_det.data.views import relabelled
 from chainer_det.errors import UserError
 
@@ -90,7 +90,7 @@ class AnnotatedImages(DetectionDataset):
 
         It keeps its first spelling, and the id that most of its boxes had.
         """
-        annotations, self._merged = self._annotations, Findings()
+        annotations, self._merged = self._annotations, Problems()
         names, mapping = merge_spellings(self._listed + annotations.label_names, self._merged, key)
         mapping = mapping[len(self._listed) :]
         counts = np.bincount(annotations.label, minlength=len(mapping))
@@ -133,11 +133,11 @@ class AnnotatedImages(DetectionDataset):
             return None
         return relabelled(self._masks.read(range(len(self))[i]), self._new_labels)
 
-    def verify(self) -> list[Finding]:
+    def verify(self) -> list[Problem]:
         self.levels()
         if self._masks:
             self._masks.check()
-        return [*self._annotations.findings, *self._merged]
+        return [*self._annotations.problems, *self._merged]
 
     def levels(self) -> list[Levels]:
         """Of the images that are decoded when the files are checked."""

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from chainer_det.boxes import Array
-from chainer_det.data.checking.findings import N_EXAMPLES, Findings
 from chainer_det.data.masks.outlines import Outlines
 from chainer_det.data.names import PLACEHOLDERS, name_key
+from chainer_det.data.validation.problems import N_EXAMPLES, Problems
+from chainer_det.structures.boxes import Array
 
 _BOX_COLUMNS = ("image", "bbox", "label", "difficult", "crowd", "area", "line")
 
@@ -38,7 +38,7 @@ class Annotations:
 
     label_names: list[str]
     category_ids: list[int | str] | None = None
-    findings: Findings = field(default_factory=Findings)
+    problems: Problems = field(default_factory=Problems)
     line_format: str = "{source}:{line}"
     first_pixel: int = 0  # The coordinate of the top left pixel.
     normalized: bool = False  # Whether coordinates are shares of the image's size.
@@ -56,9 +56,9 @@ class Annotations:
         return self.line_format.format(source=self.sources[self.image[box]], line=self.line[box])
 
     def report(self, kind: str, boxes: Array) -> None:
-        """Add a finding of this kind for the boxes where the mask is true."""
+        """Add a problem of this kind for the boxes where the mask is true."""
         numbers = np.flatnonzero(boxes)
-        self.findings.add(kind, map(self.where, numbers[:N_EXAMPLES]), len(numbers))
+        self.problems.add(kind, map(self.where, numbers[:N_EXAMPLES]), len(numbers))
 
     def only_boxes(self, keep: Array) -> "Annotations":
         return replace(self, **{name: getattr(self, name)[keep] for name in _BOX_COLUMNS})
@@ -105,7 +105,7 @@ class AnnotationList:
 
     def __init__(self, label_names: Sequence[str] | None = None) -> None:
         """Without `label_names`, the classes are the names met, in alphabetical order."""
-        self.findings = Findings()
+        self.problems = Problems()
         self._declared = label_names
         self._labels: dict[str, int] = {}
         self._images: list[tuple[bytes, int | str, tuple[int, int], str]] = []
@@ -155,5 +155,5 @@ class AnnotationList:
             area=np.full(len(image), np.nan, np.float32),
             line=line,
             label_names=names,
-            findings=self.findings,
+            problems=self.problems,
         )

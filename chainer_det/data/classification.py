@@ -4,15 +4,15 @@ from typing import Unpack
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import setting
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.formats.parsing.finding_files import files_under, require_folder
 from chainer_det.data.images import SUFFIXES
+from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing
+from chainer_det.structures.boxes import Array
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -33,7 +33,7 @@ class ClassFolders(AnnotatedImages):
                 nested.update([folder] if "/" in rest else [])
                 found.add_box(found.add_image(root / file, file, root), (0, 0, 1, 1), folder, 0)
             else:
-                found.findings.add("images left out, as they are in no class's folder", [file])
+                found.problems.add("images left out, as they are in no class's folder", [file])
         if not folders:
             raise UserError(f"{root} has no folders with images; it needs one for each class")
         splits = sorted(folder for folder in folders if folder.lower() in _SPLIT_NAMES)

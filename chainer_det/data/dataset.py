@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import chainer
 import numpy as np
 
-from chainer_det.boxes import Array, Size, box_areas
 from chainer_det.data import fingerprints
-from chainer_det.data.checking.findings import Finding
 from chainer_det.data.images import to_chw
-from chainer_det.samples import VOID, Sample
+from chainer_det.data.validation.problems import Problem
+from chainer_det.structures.boxes import Array, Size, box_areas
+from chainer_det.structures.samples import VOID, Sample
 
 
 class Dataset(Protocol):
@@ -115,6 +115,6 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
         every = map(self.pixels, range(len(self)))
         return np.array([fingerprints.of_content(pixels.tobytes(), pixels) for pixels in every])
 
-    def verify(self) -> list[Finding]:
+    def verify(self) -> list[Problem]:
         """Check the image files. Returns all that was mended or passed over in this dataset."""
         return []

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Literal
 
-from chainer_det.data.checking.findings import Findings
+from chainer_det.data.validation.problems import Problems
 
 ClassKey = Callable[[str], str]  # Names with the same key are one class.
 
@@ -50,7 +50,7 @@ def key_keeping_apart(*lists: Iterable[str]) -> ClassKey:
 
 
 def merge_spellings(
-    names: Iterable[str], findings: Findings, key: ClassKey = name_key
+    names: Iterable[str], problems: Problems, key: ClassKey = name_key
 ) -> tuple[list[str], list[int]]:
     """The distinct classes, each in its first spelling, and the position of every name there."""
     positions: dict[str, int] = {}
@@ -61,6 +61,6 @@ def merge_spellings(
         if position == len(distinct):
             distinct.append(name)
         elif name != distinct[position]:
-            findings.add(MERGED, [f"{name!r} into {distinct[position]!r}"])
+            problems.add(MERGED, [f"{name!r} into {distinct[position]!r}"])
         mapping.append(position)
     return distinct, mapping

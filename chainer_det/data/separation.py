@@ -9,11 +9,11 @@ import chainer
 import numpy as np
 
 from chainer_det.data import fingerprints
-from chainer_det.data.checking.findings import N_EXAMPLES, Finding
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.holdout import Holdout, Pool
 from chainer_det.data.likeness import copies_of
 from chainer_det.data.seen import Role, SeenImages
+from chainer_det.data.validation.problems import N_EXAMPLES, Problem
 from chainer_det.data.views import Subset
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
@@ -42,13 +42,13 @@ class Separation:
     """`kept` has each split's positions in its own dataset, or for a Holdout in `train`."""
 
     kept: dict[str, np.ndarray] = field(default_factory=dict)
-    findings: list[tuple[str, Finding]] = field(default_factory=list)
+    problems: list[tuple[str, Problem]] = field(default_factory=list)
     seen: SeenImages = field(default_factory=SeenImages)  # Once this data has been trained on.
 
     def report(self, split: str, kind: str, pool: Pool, images: np.ndarray) -> None:
         if len(found := np.flatnonzero(images)):
             examples = [pool.names[i] for i in found[:N_EXAMPLES]]
-            self.findings.append((split, Finding(kind, len(found), examples)))
+            self.problems.append((split, Problem(kind, len(found), examples)))
 
 
 def pool_of(dataset: Dataset) -> Pool:

@@ -7,14 +7,14 @@ from typing import Any, cast
 import chainer
 
 from chainer_det.data.annotated import AnnotatedImages
-from chainer_det.data.checking.findings import Finding, Findings
 from chainer_det.data.dataset import Dataset, DetectionDataset
-from chainer_det.data.foreign import Foreign, yields_boxes
 from chainer_det.data.formats.chainercv_names import chainercv_label_names
 from chainer_det.data.holdout import Holdout, Pool
 from chainer_det.data.names import ClassKey, key_keeping_apart, merge_spellings, name_key
 from chainer_det.data.seen import SeenImages
 from chainer_det.data.separation import Guard, Separation, pool_of, separate, take
+from chainer_det.data.user_dataset import UserDataset, yields_boxes
+from chainer_det.data.validation.problems import Problem, Problems
 from chainer_det.data.views import Joined, WithUniqueIds, renamed
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.world import Alone, Communicator, on_main
@@ -30,7 +30,7 @@ Source = Dataset | Holdout
 @dataclass
 class Splits:
     datasets: dict[str, Any] = field(default_factory=dict)
-    findings: dict[str, list[Finding]] = field(default_factory=dict)
+    problems: dict[str, list[Problem]] = field(default_factory=dict)
     label_names: tuple[str, ...] = ()
     seen: SeenImages = field(default_factory=SeenImages)  # Once `train` has been trained on.
 
@@ -124,8 +124,8 @@ def _separate(
     splits.seen = separation.seen
     for name, kept in sorted(separation.kept.items(), key=lambda item: SPLITS.index(item[0])):
         splits.datasets[name] = take(whole["train" if name in holdouts else name], kept)
-    for name, finding in separation.findings:
-        splits.findings.setdefault(name, []).append(finding)
+    for name, problem in separation.problems:
+        splits.problems.setdefault(name, []).append(problem)
 
 
 def _wrap(
@@ -144,7 +144,7 @@ def _wrap(
             f"data.{split}: {type(dataset).__name__} has no `label_names`; "
             "add them, or list them in label order as data.classes"
         )
-    return Foreign(dataset, names, masks)
+    return UserDataset(dataset, names, masks)
 
 
 def _join(
@@ -157,28 +157,28 @@ def _join(
 ) -> None:
     errors = []
     for name, parts in sources.items():
-        findings = Findings()
+        problems = Problems()
         for part in parts:
             # Only where it matters, since a subclass may have set its own `label_names`.
             if isinstance(part, AnnotatedImages) and key is not name_key:
                 part.merge_classes(key)
             try:
-                for finding in part.verify():
-                    findings.add(finding.kind, finding.examples, finding.count)
+                for problem in part.verify():
+                    problems.add(problem.kind, problem.examples, problem.count)
             except UserError as error:
                 errors.append(f"data.{name}: {error}")
-        splits.findings[name] = list(findings)
+        splits.problems[name] = list(problems)
     if errors:
         raise UserError("\n".join(errors))
 
     if label_names is None:
-        findings = Findings()
+        problems = Problems()
         everywhere = [n for parts in sources.values() for part in parts for n in part.label_names]
         _require_known(rename, everywhere, "data.rename")
         met = [n for part in sources["train"] for n in renamed(part.label_names, rename, key) if n]
         _require_known(classes or (), met, "data.classes")
-        label_names, _ = merge_spellings(classes or met, findings, key)
-        splits.findings["train"] += findings
+        label_names, _ = merge_spellings(classes or met, problems, key)
+        splits.problems["train"] += problems
         if not label_names:
             raise UserError("data.train: the dataset has no boxes, so there are no classes")
     splits.label_names = tuple(label_names)
@@ -211,9 +211,9 @@ def _match_classes(
     known = {key(name): name for name in splits.label_names}
     names = renamed(part.label_names, rename, key)
     respelt = [name for name in names if name and known.get(key(name), name) != name]
-    findings = Findings()
-    merge_spellings([*splits.label_names, *respelt], findings, key)
-    splits.findings[split] += findings
+    problems = Problems()
+    merge_spellings([*splits.label_names, *respelt], problems, key)
+    splits.problems[split] += problems
     unknown = {i: name for i, name in enumerate(names) if name and key(name) not in known}
     if unknown and not classes:
         used = {label for i in range(len(part)) for label in part.record(i).label.tolist()}

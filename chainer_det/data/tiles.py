@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.kinds import Count, Natural
 from chainer_det.data.augment.geometry import crop_near_object
 from chainer_det.data.augment.scene import Augmentation, Scene
 from chainer_det.errors import UserError
+from chainer_det.structures.boxes import Array, Size
 
 MIN_SIZE = 32
 MAX_CROPS = 4  # Of one image in a row. More would save decoding, but make batches monotonous.

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.data.dataset import DetectionDataset, Record
 from chainer_det.data.names import ClassKey, name_key
-from chainer_det.samples import VOID, Sample
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import VOID, Sample
 
 DROPPED = -1
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from chainer_det.boxes import Array, Size, box_areas
 from chainer_det.drawing.fonts import legible
 from chainer_det.drawing.placing import MAX_CAPTIONS, emptiest_spot, place_captions
 from chainer_det.files import atomic_write
+from chainer_det.structures.boxes import Array, Size, box_areas
 
 MIN_SIDE = 512  # Smaller images are enlarged.
 PLAIN_BOX_SIDE, MAX_ENLARGED_SIDE = 32, 1400  # So are those with smaller boxes, up to a limit.

@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.drawing.boxes import class_colour
+from chainer_det.structures.boxes import Array
 
 _VOID_COLOUR = (0, 0, 0)
 

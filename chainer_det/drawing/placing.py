@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chainer_det.boxes import Array, Size, box_areas, intersections
+from chainer_det.structures.boxes import Array, Size, box_areas, intersections
 
 FEW_BOXES = 8  # Among more, a caption that is larger than its box is left out.
 MAX_CAPTIONS = 100  # More boxes than this get none.

@@ -13,38 +13,38 @@ import chainer
 import numpy as np
 from PIL.Image import Image
 
-from chainer_det.boxes import Array, Size
-from chainer_det.build.context import Context
-from chainer_det.build.datasets import saved_image_rule
-from chainer_det.build.model import build_model
+from chainer_det.builder.context import Context
+from chainer_det.builder.datasets import saved_image_rule
+from chainer_det.builder.model import build_model
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
 from chainer_det.config.inheritance import bundled_configs, is_path, with_path
 from chainer_det.config.kinds import NameOrPath
 from chainer_det.config.tree import Place, Section
 from chainer_det.data import images
-from chainer_det.data.checking.image_checks import MIN_CONTRAST
 from chainer_det.data.tiles import Tiles, TilesSetting, tiles_from
+from chainer_det.data.validation.image_checks import MIN_CONTRAST
 from chainer_det.errors import UserError, listing
 from chainer_det.inference.given_images import checked_for_predict, pixels_of
+from chainer_det.inference.lone_config import complete, fill_in_training_keys
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.thresholds import Threshold, Thresholds, ThresholdSetting
 from chainer_det.inference.weights import Weights
-from chainer_det.inference.without_run import complete, fill_in_training_keys
 from chainer_det.kernels.plug import Kernels, use_kernels, without_random_weights
 from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of
 from chainer_det.models.tiled import in_tiles
 from chainer_det.registry import SLOTS
+from chainer_det.runs.folder import read_info
+from chainer_det.runs.stored_run import saved_config, weights_in
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.device import DeviceSetting, select_device, wants_gpu
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Alone, Communicator
-from chainer_det.samples import Detections, as_chainercv
 from chainer_det.schema import Model, is_saved_config, load_unchecked
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Detections, as_chainercv
 from chainer_det.training.evaluators.base import BATCH_SIZE
-from chainer_det.training.runs.run_folder import read_info
-from chainer_det.training.runs.stored_run import saved_config, weights_in
 
 Source = str | os.PathLike[str] | Image | np.ndarray
 

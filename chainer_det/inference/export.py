@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Size
 from chainer_det.data import Shapes
 from chainer_det.data.images import to_chw
 from chainer_det.data.tiles import Tiles
@@ -18,7 +17,8 @@ from chainer_det.inference.thresholds import ThresholdSetting, require_valid
 from chainer_det.onnx.boxes import SCORE_THRESH
 from chainer_det.outputs import Outputs
 from chainer_det.runtime.world import Alone
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Size
+from chainer_det.structures.samples import Detections
 
 if TYPE_CHECKING:
     from onnx import ModelProto

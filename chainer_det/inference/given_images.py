@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from PIL import Image, ImageFile
 
-from chainer_det.boxes import Array
 from chainer_det.data import images
 from chainer_det.data.pixel_range import to_8_bits
 from chainer_det.errors import UserError
+from chainer_det.structures.boxes import Array
 
 _USE_DETECT = "`detect` takes paths, PIL images and (height, width, 3) arrays"
 

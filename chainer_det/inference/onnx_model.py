@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import chainer
 import numpy as np
 
-from chainer_det.boxes import Size
 from chainer_det.errors import UserError
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.onnx.graph import Graph, Shape, Value
 from chainer_det.registry import family_of
+from chainer_det.structures.boxes import Size
 
 if TYPE_CHECKING:
     import onnx

@@ -17,12 +17,12 @@ from chainer_det.drawing.masks import palette
 from chainer_det.errors import RunError, UserError
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.result import DetectionResult
-from chainer_det.inference.results import ResultsWriter, result_rows
-from chainer_det.inference.writers.base import DatasetWriter
+from chainer_det.inference.sinks.base import DatasetWriter
+from chainer_det.inference.sinks.detections_file import ResultsWriter, result_rows
 from chainer_det.outputs import Outputs, with_ending
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.signals import StopRequest
-from chainer_det.samples import Detections
+from chainer_det.structures.samples import Detections
 from chainer_det.training.evaluators.base import BATCH_SIZE
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from chainer_det.boxes import Array
 from chainer_det.drawing.boxes import draw_boxes, encode_picture
 from chainer_det.drawing.masks import overlay
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import Detections
 
 _MAX_SHOWN_SIDE = 1280  # A notebook stores each picture that it shows.
 

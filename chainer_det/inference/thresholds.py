@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from chainer_det.config.kinds import Share
 from chainer_det.errors import UserError
-from chainer_det.training.runs.saved_thresholds import save_threshold
-from chainer_det.training.runs.stored_run import StoredRun
+from chainer_det.runs.stored_run import StoredRun
+from chainer_det.runs.thresholds import save_threshold
 
 ThresholdSetting = Share | Literal["best"] | None
 

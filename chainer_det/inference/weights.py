@@ -12,7 +12,7 @@ from chainer_det.errors import UserError, listing
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.weights import npz, timm
 from chainer_det.models.weights.fitting import load_whole, shape_lazy_arrays
-from chainer_det.training.runs.stored_run import StoredRun
+from chainer_det.runs.stored_run import StoredRun
 
 # The names for `pretrained`, and those under which ChainerCV and Darknet publish their files.
 _PUBLISHED = {

@@ -7,7 +7,6 @@ from chainer import Variable
 from chainer.functions.activation.relu import ReLUGrad2
 from chainer.functions.connection.convolution_2d import Convolution2DFunction
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import convolution
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.finishing import Finish
@@ -15,6 +14,7 @@ from chainer_det.kernels.cpu.replacements.supported import supported
 from chainer_det.kernels.frozen_batch_norm import scale_channels
 from chainer_det.kernels.plug import Variables, may_fuse
 from chainer_det.kernels.window import window_of
+from chainer_det.structures.boxes import Array
 
 
 def can_fuse(x: Variable | Array, conv: L.Convolution2D, norm: L.BatchNormalization) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 from chainer.functions.connection.convolution_2d import Convolution2DFunction, Convolution2DGradW
 from chainer.functions.connection.deconvolution_2d import Deconvolution2DFunction
 
-from chainer_det.boxes import Pair
+from chainer_det.structures.boxes import Pair
 
 ConvolutionNode: TypeAlias = Convolution2DFunction | Convolution2DGradW | Deconvolution2DFunction
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.boxes import suppress
 from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
 from chainer_det.metrics.truth import Truth
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import Detections
 
 MATCH_IOU = 0.5
 APART_IOU = 0.3  # Boxes that overlap less are taken for different objects.

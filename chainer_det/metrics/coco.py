@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import box_areas
 from chainer_det.metrics.error_kinds import ErrorCost, error_costs
 from chainer_det.metrics.matching import NO_BOX, Boxes, match
 from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, average_precision, by_class
 from chainer_det.metrics.truth import Truth
 from chainer_det.metrics.voc import mean_of_known
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import box_areas
+from chainer_det.structures.samples import Detections
 
 LIMIT = 100  # Of detections of one class in one image.
 SIZE_LIMITS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}  # Areas.

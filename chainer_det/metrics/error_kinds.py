@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.metrics.matching import NO_BOX, Boxes, nearest
 from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, average_precision, by_class
 from chainer_det.metrics.voc import mean_of_known
+from chainer_det.structures.boxes import Array
 
 _MATCH_IOU, _BACKGROUND_IOU = 0.5, 0.1
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from chainer_det.boxes import Array
 from chainer_det.metrics.truth import Truth
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import Detections
 
 Result = TypeVar("Result")
 

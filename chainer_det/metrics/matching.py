@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.jit import inline, kernel
 from chainer_det.metrics.truth import Truth
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import Detections
 
 NO_BOX = -1
 

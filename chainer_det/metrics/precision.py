@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chainer_det.boxes import Array
+from chainer_det.structures.boxes import Array
 
 HIT, FALSE, UNCOUNTED = 1, 0, -1  # The outcomes of a detection.
 _RECALLS = np.linspace(0, 1, 101)

@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.errors import UserError
 from chainer_det.metrics.evaluation import Evaluation, ImageResult
 from chainer_det.metrics.voc import mean_of_known
+from chainer_det.structures.boxes import Array
 
 _PIXELS_AT_ONCE = 1 << 22  # `bincount` copies its input as int64.
 

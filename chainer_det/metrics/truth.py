@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from chainer_det.boxes import Array
+from chainer_det.structures.boxes import Array
 
 
 class Truth(Protocol):

@@ -8,7 +8,7 @@ from chainercv.evaluations import calc_detection_voc_ap
 from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
 from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class
 from chainer_det.metrics.truth import Truth
-from chainer_det.samples import Detections
+from chainer_det.structures.samples import Detections
 
 
 def voc_average_precision(

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.models.auto import (
     MIN_VISIBLE_SIDE,
     SMALL_BOX_SIDE,
@@ -15,6 +14,7 @@ from chainer_det.models.auto import (
     small_side,
     to_stride,
 )
+from chainer_det.structures.boxes import Array
 
 # Why a box has no anchor that overlaps it well.
 Misfit = Literal["small", "large", "shape"]

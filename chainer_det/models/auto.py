@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from chainer_det.boxes import Array
+from chainer_det.structures.boxes import Array
 
 AUTO = "auto"
 Auto = Literal["auto"]

@@ -3,9 +3,9 @@
 import numpy as np
 from chainercv.utils import non_maximum_suppression
 
-from chainer_det.boxes import MAX_LOG_SCALE, Array
 from chainer_det.kernels.cpu.boxes import vote
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import MAX_LOG_SCALE, Array
+from chainer_det.structures.samples import Detections
 
 
 def encode(anchors: Array, bbox: Array) -> Array:

@@ -10,11 +10,11 @@ import chainer
 import numpy as np
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.images import to_chw
 from chainer_det.errors import UserError
 from chainer_det.models.weights.layout import WeightLayout
-from chainer_det.samples import Detections, as_chainercv
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Detections, as_chainercv
 
 # A user's `predict` gets float32 images at full size, so large ones go a few at a time.
 _MAX_PIXELS_AT_ONCE = 16_000_000

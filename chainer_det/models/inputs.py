@@ -6,7 +6,7 @@ import chainer
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array, Size
+from chainer_det.structures.boxes import Array, Size
 
 _LARGE_IMAGE = 1 << 23  # From this many values on, one channel at a time is held in float32.
 

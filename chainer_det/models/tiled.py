@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from chainer_det.boxes import Array, Size, box_areas, intersections, paired_ious
 from chainer_det.data.tiles import Tiles
 from chainer_det.kernels.cpu.boxes import suppress
 from chainer_det.models.detector_model import Predictor, thresholds_of, with_threshold
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array, Size, box_areas, intersections, paired_ious
+from chainer_det.structures.samples import Detections
 
 _BATCH_SIZE = 4
 _EDGE_MARGIN = 0.004  # Of a tile's side. A box that ends this near an inner edge is cut by it.

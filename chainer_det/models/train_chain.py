@@ -7,9 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import chainer
 from chainer import Variable
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.loading.pipeline import Encoder
 from chainer_det.runtime.world import Alone, Communicator, all_gather
+from chainer_det.structures.boxes import Array, Size
 
 # What the chain's encoder makes of a scene. Its first member is the image, as HWC uint8.
 Encoded = TypeVar("Encoded", bound=tuple[object, ...])

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from chainer_det.boxes import MAX_LOG_SCALE
 from chainer_det.onnx.graph import Graph, Value
+from chainer_det.structures.boxes import MAX_LOG_SCALE
 
 SCORE_THRESH = "score_thresh"  # The name of that constant.
 

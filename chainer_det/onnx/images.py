@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.onnx.graph import Graph, Operand, Value
+from chainer_det.structures.boxes import Array, Size
 
 
 def network_input(g: Graph, image: Value, size: Operand, mean: Array) -> Value:

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from chainer_det.boxes import Array
+from chainer_det.structures.boxes import Array
 
 
 class GrowingText:

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 import chainer
 from chainer.training import Trainer
 
-from chainer_det.build.context import Context
-from chainer_det.build.trainer import build_trainer
+from chainer_det.builder.context import Context
+from chainer_det.builder.trainer import build_trainer
 from chainer_det.config.paths import expand
 from chainer_det.config.tree import plain
 from chainer_det.config.yaml_text import dump
 from chainer_det.errors import Diverged, RunError, UserError, import_extra, suggest
 from chainer_det.outputs import Outputs
+from chainer_det.runs.folder import RunFolder
 from chainer_det.runtime.world import all_gather, from_main, on_main
 from chainer_det.schema import load_config
 from chainer_det.training.access import extensions_of
 from chainer_det.training.reporting.log_report import find_log
-from chainer_det.training.runs.run_folder import RunFolder
-from chainer_det.training.runs.snapshots import Saving
 from chainer_det.training.search import Search
+from chainer_det.training.snapshots.saving import Saving
 from chainer_det.training.timing.triggers import BestValue
 
 if TYPE_CHECKING:

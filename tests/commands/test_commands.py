@@ -12,10 +12,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import chainer_det
-from chainer_det.boxes import to_xywh
 from chainer_det.commands import shared
 from chainer_det.data import Shapes, read_image
 from chainer_det.drawing import fonts
+from chainer_det.structures.boxes import to_xywh
 from tests.support import SHARED, blank_image, experiment, logged, needs_shared, train, write
 
 

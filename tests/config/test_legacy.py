@@ -9,7 +9,7 @@ import pytest
 from chainercv.datasets import voc_bbox_label_names
 
 from chainer_det import load_detector
-from chainer_det.build.datasets import build_data
+from chainer_det.builder.datasets import build_data
 from chainer_det.config.components import instantiate
 from chainer_det.runtime.world import Alone
 from chainer_det.schema import checked, load_config, load_unchecked

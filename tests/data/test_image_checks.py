@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 from chainer_det import load_config
-from chainer_det.build.datasets import build_data
+from chainer_det.builder.datasets import build_data
 from chainer_det.data import COCO, CSV, scan_cache
-from chainer_det.data.checking import image_checks
+from chainer_det.data.validation import image_checks
 from chainer_det.errors import UserError
 from chainer_det.runtime.world import Alone
 from tests.data.test_image_rules import built, config_for, ground_and_thing, picture

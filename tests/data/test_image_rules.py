@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 
 from chainer_det import load_config, load_detector
-from chainer_det.build.datasets import build_data
+from chainer_det.builder.datasets import build_data
 from chainer_det.data import CSV, read_image
 from chainer_det.data.images import ImageRule, probe, read_pixels
 from chainer_det.data.pixel_range import to_8_bits
@@ -44,7 +44,7 @@ def config_for(*files, extra=""):
 
 def built(*files, overrides=()):
     splits = build_data(load_config(config_for(*files), overrides), Alone())
-    return splits.datasets["train"], " ".join(map(str, splits.findings["train"]))
+    return splits.datasets["train"], " ".join(map(str, splits.problems["train"]))
 
 
 def ground_and_thing(pixels):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from chainer_det.data import VOC, YOLO, scan_cache
-from chainer_det.data.checking import image_checks
 from chainer_det.data.formats import voc, yolo
+from chainer_det.data.validation import image_checks
 from chainer_det.errors import UserError
 from tests.support import blank_image, write
 
@@ -42,8 +42,8 @@ def kind(request, monkeypatch):
 
 def scan(kind):
     dataset = VOC("data") if kind == "xml" else YOLO("data/data.yaml")
-    findings = list(map(str, dataset.verify()))
-    return [round(dataset.record(i).bbox[0, 1]) for i in range(len(dataset))], findings
+    problems = list(map(str, dataset.verify()))
+    return [round(dataset.record(i).bbox[0, 1]) for i in range(len(dataset))], problems
 
 
 def test_a_second_scan_opens_no_file_and_finds_the_same(kind):

@@ -64,7 +64,7 @@ def test_copies_of_validation_images_leave_the_training_data():
     }
     splits = combine(sources)
     assert files(splits, "train") == ["d"] and len(files(splits, "valid")) == 5
-    assert "since data.valid has them: 4" in str(splits.findings["train"][-1])
+    assert "since data.valid has them: 4" in str(splits.problems["train"][-1])
     splits = combine(sources, guard=Guard(overlap="drop_from_valid"))
     assert files(splits, "valid") == ["new"] and len(files(splits, "train")) == 5
     splits = combine(sources, guard=Guard(overlap="allow"))
@@ -108,7 +108,7 @@ def test_a_single_clip_is_cut_with_a_gap(speed):
     splits = combine({"train": [dataset], "valid": [Holdout()]})
     assert list(map(int, files(splits, "train"))) == list(range(45))
     assert list(map(int, files(splits, "valid"))) == list(range(48, 60))
-    assert "gap before the held-out ones: 3" in str(splits.findings["train"][-1])
+    assert "gap before the held-out ones: 3" in str(splits.problems["train"][-1])
 
 
 @given(st.lists(st.sets(st.integers(0, 4), max_size=2), min_size=2, max_size=40), st.integers(0, 9))

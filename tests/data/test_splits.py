@@ -26,7 +26,7 @@ def test_classes_are_matched_by_name():
         "dog",
         "bird",
     ]
-    assert "'DOG' into 'dog'" in str(*splits.findings["valid"])
+    assert "'DOG' into 'dog'" in str(*splits.problems["valid"])
 
 
 def test_keep_rename_and_merge():
@@ -79,7 +79,7 @@ def test_a_chainercv_style_dataset():
     valid = splits.datasets["valid"]
     assert valid[0][1].tolist() == [[0, 0, 9, 9]] and names(splits, "valid") == ["a"]
     assert (
-        valid.record(0).difficult.tolist() == [False, True] and len(splits.findings["valid"]) == 2
+        valid.record(0).difficult.tolist() == [False, True] and len(splits.problems["valid"]) == 2
     )
     with pytest.raises(UserError, match=r"Own\[1\]: labels run from 0 to 1"):
         combine({"train": [Own([own[0], (img, [[0, 0, 5, 5]], [2])])]})

@@ -19,7 +19,7 @@ def test_importing_changes_nothing_and_leaving_restores_chainer():
     code = """
 from chainer.functions.activation.relu import ReLU
 stock = ReLU.forward_cpu
-import chainer_det.build.trainer
+import chainer_det.builder.trainer
 from chainer_det.kernels.plug import use_kernels
 print(ReLU.forward_cpu is stock)
 with use_kernels("fast"):

@@ -19,7 +19,7 @@ from chainer_det.data import COCO, Record
 from chainer_det.metrics.analysis import Analysis
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
-from chainer_det.samples import Detections, as_chainercv
+from chainer_det.structures.samples import Detections, as_chainercv
 from tests.support import SHARED, needs_shared
 
 NOTHING = Detections(np.empty((0, 4), "f"), np.empty(0, "i"), np.empty(0, "f"))

@@ -21,7 +21,7 @@ from chainer_det.models.inputs import resized
 from chainer_det.models.ssd.anchors import default_boxes
 from chainer_det.models.ssd.network import SSD
 from chainer_det.models.ssd.train_chain import SSDTrainChain
-from chainer_det.samples import Sample
+from chainer_det.structures.samples import Sample
 from tests.inference.test_export import assert_same_detections
 from tests.support import MODELS, blank_image, experiment, train, write
 

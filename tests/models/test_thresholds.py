@@ -12,7 +12,7 @@ from chainer_det.inference.onnx_model import build_onnx
 from chainer_det.models.decoding import select_detections
 from chainer_det.models.detector_model import predictor_of
 from chainer_det.models.tiled import in_tiles
-from chainer_det.samples import Detections
+from chainer_det.structures.samples import Detections
 from tests.support import MODELS, build, experiment
 
 IMAGE = Shapes("test", 1, 112).pixels(0)

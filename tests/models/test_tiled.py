@@ -13,7 +13,7 @@ from chainer_det.data.augment.scene import Scene
 from chainer_det.data.formats.table import CSV
 from chainer_det.data.tiles import RandomTile, Tiles
 from chainer_det.models.tiled import TiledPredictor
-from chainer_det.samples import Detections, Sample
+from chainer_det.structures.samples import Detections, Sample
 from tests.support import MODELS, assert_same_run, blank_image, build, experiment, train, write
 
 

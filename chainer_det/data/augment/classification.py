@@ -5,12 +5,12 @@ import math
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Positive
 from chainer_det.data.augment.geometry import Scale
 from chainer_det.data.augment.mixing import Draw, MixUp
 from chainer_det.data.augment.scene import Augmentation, Example, Scene
-from chainer_det.samples import Sample
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import Sample
 
 _MAX_TRIALS = 10
 

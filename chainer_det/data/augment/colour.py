@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from chainercv.transforms import pca_lighting
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Natural, NonNegative
 from chainer_det.data.augment.scene import Augmentation, Scene
 from chainer_det.runtime.streams import seed_host_generators
+from chainer_det.structures.boxes import Array
 
 _LEVELS = np.arange(256)
 _HUES = 180  # OpenCV's full circle for uint8.

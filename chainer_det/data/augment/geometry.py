@@ -6,9 +6,9 @@ from typing import Annotated
 import numpy as np
 from chainercv.utils import bbox_iou
 
-from chainer_det.boxes import Size
 from chainer_det.config.kinds import Count, Natural, Positive, Range, Share
 from chainer_det.data.augment.scene import Augmentation, Scene
+from chainer_det.structures.boxes import Size
 
 Ratio = Annotated[float, Range("1 or more", 1)]
 Level = Annotated[float, Range("between 0 and 255", 0, 255)]

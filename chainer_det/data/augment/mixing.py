@@ -8,11 +8,11 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Positive, Share
 from chainer_det.data.augment.geometry import IMAGENET_MEAN, Scale, reframe
 from chainer_det.data.augment.scene import Scene
-from chainer_det.samples import VOID, Sample
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.samples import VOID, Sample
 
 Draw = Callable[[], Scene]
 

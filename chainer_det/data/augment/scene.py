@@ -11,11 +11,11 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array, Pair, Size, clip_boxes
 from chainer_det.data.images import to_chw, to_pixels
 from chainer_det.data.masks.label_maps import is_label_pair
 from chainer_det.errors import UserError
-from chainer_det.samples import VOID, Sample
+from chainer_det.structures.boxes import Array, Pair, Size, clip_boxes
+from chainer_det.structures.samples import VOID, Sample
 
 Recolour = Callable[[Array], Array]
 # ChainerCV's `(img, bbox, label)`, and the mask if there is one; or its `(img, label_map)`.

@@ -12,8 +12,6 @@ import numpy as np
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.checking.cleaning import EMPTY, SIZE_ZERO
-from chainer_det.data.checking.findings import ErrorList, Findings, advising_encoding, setting
 from chainer_det.data.formats.coco_boxes import (
     Annotation,
     Id,
@@ -27,6 +25,8 @@ from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.formats.parsing.numbers import optional_number
 from chainer_det.data.masks.outlines import OutlineList
 from chainer_det.data.names import Placeholders, tidy
+from chainer_det.data.validation.cleaning import EMPTY, SIZE_ZERO
+from chainer_det.data.validation.problems import ErrorList, Problems, advising_encoding, setting
 from chainer_det.errors import UserError
 
 BoxFormat = Literal["xywh", "xyxy"]
@@ -134,13 +134,13 @@ def _project_row(file: _File, table: Annotations) -> list[int]:
 def _to_annotations(
     file: _File, path: Path, folder: ImageFolder, box_format: BoxFormat | None, masks: bool
 ) -> Annotations:
-    images, findings = file.images, Findings()
+    images, problems = file.images, Problems()
     if file.annotations is None:
-        findings.add("files without `annotations`, whose images are taken as empty", [str(path)])
+        problems.add("files without `annotations`, whose images are taken as empty", [str(path)])
     elif file.annotations and file.categories is None:
         raise UserError(f"{path}: has annotations, but is missing required field `categories`")
     entries, listed = file.annotations or [], file.categories or []
-    line, values = _read_boxes(entries, path, box_format, findings)
+    line, values = _read_boxes(entries, path, box_format, problems)
     kept = [entries[i] for i in line.tolist()]
     image = _positions(path, "image", [i.id for i in images], [e.image_id for e in kept], line)
     label = _positions(
@@ -155,7 +155,7 @@ def _to_annotations(
     sizes = np.array([(optional_number(i.height), optional_number(i.width)) for i in images])
     sizes = sizes.reshape(-1, 2)
     zero = [f"{path}: images[{n}]" for n, i in enumerate(images) if 0 in (i.height, i.width)]
-    findings.add(SIZE_ZERO, zero, len(zero))
+    problems.add(SIZE_ZERO, zero, len(zero))
     table = Annotations(
         files=np.array([os.fsencode(folder.resolve(_file_name(i, path))) for i in images], bytes),
         ids=[i.id for i in images],
@@ -168,7 +168,7 @@ def _to_annotations(
         difficult=values[:, 5] > 0,
         crowd=values[:, 6] > 0,
         line=line,
-        findings=findings,
+        problems=problems,
         label_names=[str(category.name) for category in categories],
         category_ids=[category.id for category in categories],
         line_format="{source}: annotations[{line}]",
@@ -185,7 +185,7 @@ def _to_annotations(
 
 
 def _read_boxes(
-    entries: list[Annotation], path: Path, box_format: BoxFormat | None, findings: Findings
+    entries: list[Annotation], path: Path, box_format: BoxFormat | None, problems: Problems
 ) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the usable entries, and for each its corners, area and two flags."""
     is_xyxy, errors = box_format == "xyxy" if box_format else None, ErrorList()
@@ -196,11 +196,11 @@ def _read_boxes(
     for line in np.flatnonzero(~usable).tolist():
         entry, where = entries[line], f"{path}: annotations[{line}]"
         with errors.collecting():
-            box = read_box(entry, is_xyxy, where, findings)
+            box = read_box(entry, is_xyxy, where, problems)
             if box is None:
-                findings.add(EMPTY, [where])
+                problems.add(EMPTY, [where])
             elif entry.image_id is None or entry.category_id is None:
-                findings.add("boxes without an image_id or a category_id dropped", [where])
+                problems.add("boxes without an image_id or a category_id dropped", [where])
             else:
                 values[line], usable[line] = (*box.corners, *box[1:]), True
     errors.raise_any()

@@ -8,7 +8,6 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from chainer_det.data.checking.findings import Findings, setting
 from chainer_det.data.formats.parsing.geometry import (
     ANGLE_IGNORED,
     ROTATED,
@@ -26,6 +25,7 @@ from chainer_det.data.formats.parsing.numbers import (
     plain_name,
 )
 from chainer_det.data.masks.outlines import RunLengths, Segmentation
+from chainer_det.data.validation.problems import Problems, setting
 from chainer_det.errors import UserError
 
 Id = int | str
@@ -59,14 +59,14 @@ class Box(NamedTuple):
     crowd: bool
 
 
-def read_box(entry: Annotation, is_xyxy: bool | None, where: str, findings: Findings) -> Box | None:
+def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Problems) -> Box | None:
     """None if the annotation has no geometry. `is_xyxy` is None unless the config says."""
     corners = _written_corners(entry, is_xyxy, where)
     if corners is None:
         corners = _around_segmentation(entry.segmentation, where)
         if corners is None:
             return None
-        findings.add("boxes taken from their segmentation, as `bbox` is empty", [where])
+        problems.add("boxes taken from their segmentation, as `bbox` is empty", [where])
     difficult = _is_set(entry.ignore, where, "ignore") or _is_set(
         entry.difficult, where, "difficult"
     )
@@ -76,7 +76,7 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, findings: Find
         name = plain_name(key)
         if name == "rotation" and (degrees := optional_number(value)):  # CVAT's.
             corners = around_rotated(corners, math.radians(degrees))
-            findings.add(ROTATED, [where])
+            problems.add(ROTATED, [where])
         elif name == "angle":
             has_angle = has_angle or optional_number(value)
         elif name in DIFFICULT_NAMES:
@@ -84,9 +84,9 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, findings: Find
         elif name in CROWD_NAMES:
             crowd = crowd or _is_set(value, where, key)
     if has_angle:
-        findings.add(ANGLE_IGNORED, [where])
+        problems.add(ANGLE_IGNORED, [where])
     if 0 < optional_number(entry.score) < 1:
-        findings.add(SCORED, [where])
+        problems.add(SCORED, [where])
     return Box(corners, optional_number(entry.area) or math.nan, difficult, crowd)
 
 

@@ -8,13 +8,13 @@ from typing import Unpack
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList, Findings, advising_encoding
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, child, require_folder
 from chainer_det.data.formats.parsing.geometry import ROTATED, around_centre, around_rotated
 from chainer_det.data.formats.parsing.numbers import image_side, number
 from chainer_det.data.formats.parsing.shapes import Shape, add_shapes
 from chainer_det.data.formats.parsing.xml_tree import Element, read_xml
 from chainer_det.data.names import Placeholders
+from chainer_det.data.validation.problems import ErrorList, Problems, advising_encoding
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.progress import progress
 
@@ -56,7 +56,7 @@ class CVAT(AnnotatedImages):
                 described[file] = element.line
                 height, width = (image_side(element.get(k), where, k) for k in ("height", "width"))
                 image = gathered.add_image(file, id, path, (height, width))
-                add_shapes(gathered, image, _shapes(element, path, gathered.findings))
+                add_shapes(gathered, image, _shapes(element, path, gathered.problems))
         errors.raise_any()
         table = gathered.finish()
         table = table.without_placeholders() if placeholders == "drop" else table
@@ -87,20 +87,20 @@ def _image_elements(path: Path, tree: Element, subset: str | None) -> list[Eleme
     return chosen
 
 
-def _shapes(image: Element, path: Path, findings: Findings) -> Iterator[Shape]:
+def _shapes(image: Element, path: Path, problems: Problems) -> Iterator[Shape]:
     for element in image.children:
         where = f"{path}:{element.line}"
         if element.tag not in ("box", "polygon", "ellipse", "mask"):
-            findings.add(f"shapes of the type {element.tag} left out", [where])
+            problems.add(f"shapes of the type {element.tag} left out", [where])
         elif element.get("outside") != "1":  # A track's object that has left the picture.
             attributes = {entry.get("name"): entry.text for entry in element.all("attribute")}
             is_grouped = element.tag in ("polygon", "mask") and element.get("group_id") != "0"
             group = (element.get("group_id") or None) if is_grouped else None
-            coordinates = _coordinates(element, where, findings)
+            coordinates = _coordinates(element, where, problems)
             yield Shape(element.get("label"), coordinates, attributes, group, element.line, where)
 
 
-def _coordinates(shape: Element, where: str, findings: Findings) -> Sequence[float]:
+def _coordinates(shape: Element, where: str, problems: Problems) -> Sequence[float]:
     def read(*keys: str) -> list[float]:
         return [number(shape.get(key), where, key) for key in keys]
 
@@ -123,5 +123,5 @@ def _coordinates(shape: Element, where: str, findings: Findings) -> Sequence[flo
     corners = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
     if not radians:
         return corners
-    findings.add(ROTATED, [where])
+    problems.add(ROTATED, [where])
     return around_rotated(corners, radians)

@@ -6,7 +6,6 @@ from typing import Unpack
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList
 from chainer_det.data.formats.parsing.finding_files import (
     child,
     path_parts,
@@ -14,6 +13,7 @@ from chainer_det.data.formats.parsing.finding_files import (
     require_folder,
 )
 from chainer_det.data.formats.parsing.numbers import number
+from chainer_det.data.validation.problems import ErrorList
 from chainer_det.errors import UserError, suggest
 
 Listing = list[tuple[int, str, list[str]]]

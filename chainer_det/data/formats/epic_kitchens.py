@@ -8,10 +8,10 @@ from typing import Unpack
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList
 from chainer_det.data.formats.parsing.finding_files import child, require_folder
 from chainer_det.data.formats.parsing.numbers import number
 from chainer_det.data.formats.parsing.rows import Rows
+from chainer_det.data.validation.problems import ErrorList
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 

@@ -13,7 +13,6 @@ import msgspec
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList, advising_encoding
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     files_under,
@@ -27,6 +26,7 @@ from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.formats.parsing.numbers import image_side, optional_number
 from chainer_det.data.formats.parsing.shapes import Shape, add_shapes
 from chainer_det.data.images import has_common_suffix
+from chainer_det.data.validation.problems import ErrorList, advising_encoding
 from chainer_det.errors import UserError
 from chainer_det.files import cached_copy
 from chainer_det.runtime.progress import progress
@@ -89,7 +89,7 @@ class LabelMe(AnnotatedImages):
                 path, id = root / name, name[: -len(".json")]
                 content = _read(path, encoding)
                 if content is None:
-                    gathered.findings.add("JSON files that are not LabelMe's left out", [str(path)])
+                    gathered.problems.add("JSON files that are not LabelMe's left out", [str(path)])
                     continue
                 file = _find_image(path, content, by_stem.get(id, []), elsewhere)
                 if described.setdefault(file, path) != path:
@@ -105,7 +105,7 @@ class LabelMe(AnnotatedImages):
         folder = elsewhere or beside
         files = (os.path.normpath(folder.folder / file) for file in folder.files)
         unlabelled = [file for file in files if file not in described]
-        gathered.findings.add("images without a JSON file left out", unlabelled, len(unlabelled))
+        gathered.problems.add("images without a JSON file left out", unlabelled, len(unlabelled))
         annotations = gathered.finish()
         annotations.line_format = "{source}: shapes[{line}]"
         super().__init__(annotations, **options)
@@ -156,11 +156,11 @@ def _shapes(content: _File, path: Path, gathered: AnnotationList, inclusive: boo
         where, kind = f"{path}: shapes[{line}]", shape.shape_type or "polygon"
         points = shape.points
         if kind not in _N_POINTS:
-            gathered.findings.add(f"shapes of the type {kind[:40]} left out", [where])
+            gathered.problems.add(f"shapes of the type {kind[:40]} left out", [where])
         elif shape.label in _NO_CLASS:
-            gathered.findings.add(f"shapes labelled {shape.label} left out", [where])
+            gathered.problems.add(f"shapes labelled {shape.label} left out", [where])
         elif len(points) < _N_POINTS[kind]:
-            gathered.findings.add("unfinished shapes left out", [where])
+            gathered.problems.add("unfinished shapes left out", [where])
         else:
             if kind == "circle":  # Its centre, and a point on it.
                 (x, y), radius = points[0], math.dist(points[0], points[1])
@@ -169,7 +169,7 @@ def _shapes(content: _File, path: Path, gathered: AnnotationList, inclusive: boo
                 (left, right), (top, bottom) = ((min(v), max(v)) for v in zip(*points))
                 points = [(left // 1, top // 1), (right // 1 + 1, bottom // 1 + 1)]
             if 0 < optional_number(shape.score) < 1:
-                gathered.findings.add(SCORED, [where])
+                gathered.problems.add(SCORED, [where])
             flags = {name: str(value) for name, value in (shape.flags or {}).items()}
             if shape.difficult:
                 flags["difficult"] = "1"

@@ -9,7 +9,6 @@ from typing import Unpack
 from chainer_det.config.kinds import Count, InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.checking.findings import ErrorList, advising_encoding, setting
 from chainer_det.data.formats.coco import BoxFormat
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, require_folder
 from chainer_det.data.formats.parsing.geometry import (
@@ -39,6 +38,7 @@ from chainer_det.data.formats.table_columns import (
     point_columns,
 )
 from chainer_det.data.names import Placeholders
+from chainer_det.data.validation.problems import ErrorList, advising_encoding, setting
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 
@@ -151,12 +151,12 @@ class _Table:
         corners = self._corners(row, cells, where)
         if corners is None:
             if row.get("label", "").lower() not in NO_VALUE:
-                self.gathered.findings.add("rows with a class and no box left out", [where])
+                self.gathered.problems.add("rows with a class and no box left out", [where])
             return
         if not row.get("label", "object"):
             raise UserError(f"{where}: the box has no class")
         if 0 < optional_number(row.get("score")) < 1:
-            self.gathered.findings.add(SCORED, [where])
+            self.gathered.problems.add(SCORED, [where])
         self.gathered.add_box(
             image,
             self._rotate(corners, row, where),
@@ -201,11 +201,11 @@ class _Table:
                     for unit in ("degrees", "radians")
                 )
                 mend = f"set {degrees_at} or {radians_at} if it turns them about the centre"
-                self.gathered.findings.add(f"{ANGLE_IGNORED}; {mend}", [where])
+                self.gathered.problems.add(f"{ANGLE_IGNORED}; {mend}", [where])
             return corners
         if self._normalized:
             raise UserError(f"{where}: a rotated box needs coordinates in pixels")
-        self.gathered.findings.add(ROTATED, [where])
+        self.gathered.problems.add(ROTATED, [where])
         return around_rotated(corners, radians or math.radians(degrees))
 
     def _number(self, text: str, where: str, role: str) -> float:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 
 from chainer_det.config.yaml_text import dump_inline
-from chainer_det.data.checking.findings import setting
 from chainer_det.data.formats.parsing.numbers import (
     CROWD_NAMES,
     DIFFICULT_NAMES,
@@ -12,6 +11,7 @@ from chainer_det.data.formats.parsing.numbers import (
     plain_name,
 )
 from chainer_det.data.formats.parsing.rows import Row, Rows
+from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing, suggest
 
 # Each role's usual headings, best first, without case, spaces or punctuation.

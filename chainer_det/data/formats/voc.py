@@ -9,8 +9,6 @@ from typing import Unpack
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList, Annotations
-from chainer_det.data.checking.cleaning import SIZE_ZERO
-from chainer_det.data.checking.findings import ErrorList, Findings, advising_encoding, setting
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     child,
@@ -43,6 +41,8 @@ from chainer_det.data.formats.parsing.xml_tree import Element, read_xml
 from chainer_det.data.masks.label_images import VOC_FOLDER
 from chainer_det.data.names import Placeholders
 from chainer_det.data.scan_cache import remembered
+from chainer_det.data.validation.cleaning import SIZE_ZERO
+from chainer_det.data.validation.problems import ErrorList, Problems, advising_encoding, setting
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.progress import progress
 
@@ -121,13 +121,13 @@ def _read_all(
             file = _find_image(image_folder, name[:-4], tree)
             if described.setdefault(file, path) != path:
                 raise UserError(f"{path}: describes {file}, and so does {described[file]}")
-            size = _size(path, tree, gathered.findings)
+            size = _size(path, tree, gathered.problems)
             _add_objects(gathered, gathered.add_image(file, name[:-4], path, size), path, tree)
     errors.raise_any()
     if not split_list:
         files = (os.path.join(image_folder.folder, file) for file in image_folder.files)
         unlabelled = [file for file in files if file not in described]
-        gathered.findings.add("images without an XML file left out", unlabelled, len(unlabelled))
+        gathered.problems.add("images without an XML file left out", unlabelled, len(unlabelled))
     annotations = gathered.finish()
     annotations.first_pixel, annotations.corners_written = 1, True
     return annotations
@@ -212,19 +212,19 @@ def _find_image(folder: ImageFolder, id: str, tree: Element) -> str:
     )
 
 
-def _size(path: Path, tree: Element, findings: Findings) -> tuple[int, int]:
+def _size(path: Path, tree: Element, problems: Problems) -> tuple[int, int]:
     size = tree.first("size")
     if size is None:
         return 0, 0
     where = f"{path}:{size.line}"
     height, width = (image_side(size.text_of(t), where, f"<{t}>") for t in ("height", "width"))
     if size.children and not (height and width):
-        findings.add(SIZE_ZERO, [where])
+        problems.add(SIZE_ZERO, [where])
     return height, width
 
 
 def _add_objects(gathered: AnnotationList, image: int, path: Path, tree: Element) -> None:
-    findings = gathered.findings
+    problems = gathered.problems
     for element in tree.all("object"):
         where, name = f"{path}:{element.line}", element.text_of("name")
         boxes = element.all("bndbox") or element.all("robndbox") or element.all("polygon")
@@ -237,18 +237,18 @@ def _add_objects(gathered: AnnotationList, image: int, path: Path, tree: Element
             for names in (DIFFICULT_NAMES, CROWD_NAMES)
         )
         if any(0 < optional_number(t) < 1 for key, t in fields if key in ("confidence", "score")):
-            findings.add(SCORED, [where])
+            problems.add(SCORED, [where])
         degrees = optional_number(attributes.get("rotation"))
         for box in boxes:
-            corners = _corners(box, f"{path}:{box.line}", findings)
+            corners = _corners(box, f"{path}:{box.line}", problems)
             # `predict` says so. Elsewhere 1 is subtracted from the maxima too, as in ChainerCV.
             if tree.text_of("maxima") == "inclusive":
                 corners = (corners[0], corners[1], corners[2] + 1, corners[3] + 1)
             if degrees:
                 corners = around_rotated(corners, math.radians(degrees))
-                findings.add(ROTATED, [where])
+                problems.add(ROTATED, [where])
             elif box.tag == "bndbox" and _has_angle(element, box, attributes):
-                findings.add(ANGLE_IGNORED, [where])
+                problems.add(ANGLE_IGNORED, [where])
             gathered.add_box(image, corners, name, box.line, difficult, crowd)
 
 
@@ -263,12 +263,12 @@ def _has_angle(element: Element, box: Element, attributes: dict[str, str]) -> bo
     return any(map(optional_number, texts))
 
 
-def _corners(box: Element, where: str, findings: Findings) -> Corners:
+def _corners(box: Element, where: str, problems: Problems) -> Corners:
     def read(tag: str) -> float:
         return number(box.text_of(tag), where, f"<{tag}>")
 
     if box.tag == "robndbox":  # roLabelImg's, with the angle in radians.
-        findings.add(ROTATED, [where], int(read("angle") != 0))
+        problems.add(ROTATED, [where], int(read("angle") != 0))
         return around_rotated(around_centre(*map(read, ("cx", "cy", "w", "h"))), read("angle"))
     points = [child.tag[1:] for child in box.children if re.fullmatch(r"x\d+", child.tag)]
     if len(points) > 2 and not box.first("xmin"):

@@ -12,7 +12,6 @@ import msgspec
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList, Annotations
-from chainer_det.data.checking.findings import ErrorList, Findings
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     child,
@@ -34,6 +33,7 @@ from chainer_det.data.images import SUFFIXES, has_common_suffix, is_image_name
 from chainer_det.data.masks.outlines import OutlineList
 from chainer_det.data.names import Placeholders
 from chainer_det.data.scan_cache import remembered
+from chainer_det.data.validation.problems import ErrorList, Problems
 from chainer_det.errors import UserError, listing
 from chainer_det.runtime.progress import progress
 
@@ -61,9 +61,9 @@ class YOLO(AnnotatedImages):
     ) -> None:
         description = Description(Path(data).expanduser().absolute(), beside_first)
         path = description.path
-        findings, errors = Findings(), ErrorList()
-        entries = _entries(description, split, images, findings)
-        listed = _images_in_all(entries, path, findings)
+        problems, errors = Problems(), ErrorList()
+        entries = _entries(description, split, images, problems)
+        listed = _images_in_all(entries, path, problems)
         if not listed:
             hint = f"; {HOLD_OUT}" if split.lower() in VALIDATION else ""
             raise UserError(f"{listing(entries)}: holds no image{hint}")
@@ -72,10 +72,10 @@ class YOLO(AnnotatedImages):
         folders = map(Path, sorted({os.path.dirname(file) for file in candidates}))
         names, numbering = _number_classes(description, folders, class_lists)
         gathered = AnnotationList(names)
-        gathered.findings = findings
+        gathered.problems = problems
 
         def read() -> Annotations:
-            files = _without_strays(listed, labels, findings)
+            files = _without_strays(listed, labels, problems)
             outlines = OutlineList() if options.get("masks") is True else None
             rows = _LabelRows(gathered, numbering, description.has_keypoints, outlines)
             for file, id in zip(progress(files, "Reading"), _unique_ids(files)):
@@ -85,7 +85,7 @@ class YOLO(AnnotatedImages):
                     if label_file:
                         rows.add(image, label_file)
                     else:
-                        findings.add("images without a label file, taken as empty", [file])
+                        problems.add("images without a label file, taken as empty", [file])
             errors.raise_any()
             if not labels.used and os.path.exists(first := Path(listed[0])):
                 raise UserError(
@@ -95,10 +95,10 @@ class YOLO(AnnotatedImages):
             orphans = labels.unused() if all(entry.is_dir() for entry in entries) else []
             if orphans and not options.get("skip_bad_images"):
                 raise UserError("\n".join([_ORPHANS, *orphans]))
-            findings.add("label files without an image skipped", orphans, len(orphans))
+            problems.add("label files without an image skipped", orphans, len(orphans))
             return rows.finish()
 
-        settings = (listed, entries, names, numbering, description.has_keypoints, options, findings)
+        settings = (listed, entries, names, numbering, description.has_keypoints, options, problems)
         annotations = remembered(("YOLO", path, split, images), candidates, settings, read)
         if placeholders == "drop":
             annotations = annotations.without_placeholders()
@@ -108,17 +108,17 @@ class YOLO(AnnotatedImages):
 def label_files(data: str, split: str, images: str | None) -> dict[str, str]:
     """Returns the label files that `YOLO` reads with these arguments, each with its image."""
     description = Description(Path(data))
-    entries = _entries(description, split, images, Findings())
-    listed = _images_in_all(entries, description.path, Findings())
+    entries = _entries(description, split, images, Problems())
+    listed = _images_in_all(entries, description.path, Problems())
     labels = _LabelFiles(listed)
     return {file: image for image in listed if (file := labels.find(image))}
 
 
 def _entries(
-    description: Description, split: str, images: str | Path | None, findings: Findings
+    description: Description, split: str, images: str | Path | None, problems: Problems
 ) -> list[Path]:
     return (
-        [Path(images).expanduser().absolute()] if images else description.entries(split, findings)
+        [Path(images).expanduser().absolute()] if images else description.entries(split, problems)
     )
 
 
@@ -206,11 +206,11 @@ def _text_files(folders: list[Path]) -> list[str]:
     return list({_stem(file): file for file in files}.values())
 
 
-def _images_in_all(entries: list[Path], description: Path, findings: Findings) -> list[str]:
-    return list(dict.fromkeys(f for e in entries for f in images_in(e, description, findings)))
+def _images_in_all(entries: list[Path], description: Path, problems: Problems) -> list[str]:
+    return list(dict.fromkeys(f for e in entries for f in images_in(e, description, problems)))
 
 
-def images_in(entry: Path, description: Path, findings: Findings) -> list[str]:
+def images_in(entry: Path, description: Path, problems: Problems) -> list[str]:
     if entry.is_dir():
         files = [os.path.join(entry, name) for name in files_under(entry, SUFFIXES)]
     else:
@@ -222,19 +222,19 @@ def images_in(entry: Path, description: Path, findings: Findings) -> list[str]:
                 file = folder.resolve(text)
                 if os.path.isfile(file) and not os.path.isfile(description.parent / text):
                     kind = "missing images replaced by others whose path ends alike"
-                    findings.add(kind, [f"{text} by {file}"])
+                    problems.add(kind, [f"{text} by {file}"])
             files.append(file)
     return files
 
 
-def _without_strays(files: list[str], labels: _LabelFiles, findings: Findings) -> list[str]:
+def _without_strays(files: list[str], labels: _LabelFiles, problems: Problems) -> list[str]:
     """A file of a rare format counts only if it has labels that no JPEG or PNG twin takes."""
     common = {os.path.splitext(file)[0] for file in files if has_common_suffix(file)}
     kept = []
     for file in files:
         is_rare = file.lower().endswith(SUFFIXES) and not has_common_suffix(file)
         if is_rare and (os.path.splitext(file)[0] in common or not labels.find(file)):
-            findings.add(
+            problems.add(
                 "files of rare image formats left out, having no labels of their own", [file]
             )
         else:
@@ -305,7 +305,7 @@ class _LabelRows:
             else:
                 annotations.bbox[box] = top, left, bottom, right
                 kind = "rows read as a box with a confidence and a track id, not as a triangle"
-                annotations.findings.add(kind, [where])
+                annotations.problems.add(kind, [where])
         if self._outlines:
             if self._maybe_tracked and not self._has_polygons:
                 where = self._maybe_tracked[0].where

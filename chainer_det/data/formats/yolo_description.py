@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from chainer_det.config.tree import origin_of
 from chainer_det.config.yaml_text import parse_file
-from chainer_det.data.checking.findings import Findings, setting
 from chainer_det.data.formats.parsing.finding_files import (
     Listing,
     child,
@@ -18,6 +17,7 @@ from chainer_det.data.formats.parsing.finding_files import (
 )
 from chainer_det.data.images import SUFFIXES
 from chainer_det.data.names import name_key
+from chainer_det.data.validation.problems import Problems, setting
 from chainer_det.errors import UserError, listing, suggest
 
 VALIDATION = ("val", "valid", "validation")
@@ -99,7 +99,7 @@ class Description:
     def splits(self) -> list[str]:
         return [key for key in SPLITS if self._settings.get(key)]
 
-    def entries(self, split: str, findings: Findings) -> list[Path]:
+    def entries(self, split: str, problems: Problems) -> list[Path]:
         """The split's image folders and list files."""
         keys = (split.lower(), *VALIDATION) if split.lower() in VALIDATION else (split.lower(),)
         key = next((key for key in keys if self._settings.get(key)), None)
@@ -114,7 +114,7 @@ class Description:
                 if not self._beside_first:
                     self._refuse_if_taken(text, path, base)
                 written = os.path.join(base, text)
-                findings.add(
+                problems.add(
                     "missing paths replaced by others that end alike", [f"{written} by {path}"]
                 )
             paths.append(path)

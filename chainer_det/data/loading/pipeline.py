@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chainer_det.boxes import Size
 from chainer_det.data.augment.mixing import Mixing
 from chainer_det.data.augment.scene import Augmentation, Scene
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.tiles import RandomTile, Tiles
 from chainer_det.runtime.streams import seed_host_generators
-from chainer_det.samples import Sample
+from chainer_det.structures.boxes import Size
+from chainer_det.structures.samples import Sample
 
 # One of ours, or a user's function from an example to an example.
 Transform = Augmentation | Mixing | Callable[[object], object]

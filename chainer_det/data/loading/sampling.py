@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
+from chainer_det.structures.boxes import Array
 
 
 @dataclass(frozen=True, eq=False)

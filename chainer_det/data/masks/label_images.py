@@ -10,10 +10,8 @@ from pathlib import Path
 import numpy as np
 from chainercv.datasets import voc_semantic_segmentation_label_names as VOC_NAMES
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.yaml_text import dump_inline
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.checking.findings import setting
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     child,
@@ -22,8 +20,10 @@ from chainer_det.data.formats.parsing.finding_files import (
 )
 from chainer_det.data.images import opened
 from chainer_det.data.names import name_key
+from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing
-from chainer_det.samples import VOID
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import VOID
 
 # The name of each pixel value: a list from 0, which is the background, or a table. Null is void.
 MaskClasses = Sequence[str | None] | Mapping[int | str, str | None]

@@ -9,8 +9,8 @@ import hotcoco
 import msgspec
 import numpy as np
 
-from chainer_det.boxes import Array, Size
-from chainer_det.samples import VOID
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import VOID
 
 _FAR = 1e6  # In pixels. No corner of a real polygon lies this far out.
 

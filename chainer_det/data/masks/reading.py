@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.checking.findings import ErrorList, setting
 from chainer_det.data.masks.label_images import LabelImages, MaskClasses
+from chainer_det.data.validation.problems import ErrorList, setting
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
+from chainer_det.structures.boxes import Array, Size
 
 NO_MASK = "images without a mask, which teach and score boxes only"
 OTHER_CLASSES = "masks that show none of their image's boxed classes; is `mask_classes` right?"
@@ -52,7 +52,7 @@ class Masks:
             with errors.collecting():
                 has_mask, has_objects = inspect(image)
                 shows_objects |= has_objects
-                table.findings.add(NO_MASK, [table.file(image)], int(not has_mask))
+                table.problems.add(NO_MASK, [table.file(image)], int(not has_mask))
         errors.raise_any()
         if len(table.bbox) and not shows_objects:
             raise UserError(
@@ -70,7 +70,7 @@ class Masks:
             return False, False
         boxed = table.label[slice(*np.searchsorted(table.image, [image, image + 1]))]
         if len(boxed) and not np.isin(mask, boxed + 1).any():
-            table.findings.add(OTHER_CLASSES, [table.file(image)])
+            table.problems.add(OTHER_CLASSES, [table.file(image)])
         return True, bool(mask.max() > 0)
 
     def _inspect_outlines(self, image: int) -> tuple[bool, bool]:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.arrays import dense
 from chainer_det.kernels.cpu.jit import inline, kernel
+from chainer_det.structures.boxes import Array
 
 
 def suppress(bbox: Array, thresh: float, limit: int | None = None) -> Array:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.arrays import empty, min_rows
 from chainer_det.kernels.cpu.jit import kernel, pointer
 from chainer_det.runtime.threads import parallel_for
+from chainer_det.structures.boxes import Array
 
 
 def sums(a: Array) -> Array:

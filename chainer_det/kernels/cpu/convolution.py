@@ -5,13 +5,13 @@ Where Winograd's method does not suit, gradients are matrix products with patche
 
 import numpy as np
 
-from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu import direct, winograd
 from chainer_det.kernels.cpu.arrays import dense, empty, matmul
 from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.cpu.jit import inline, kernel, pointer
 from chainer_det.kernels.window import Window
 from chainer_det.runtime.threads import parallel_for, serial_blas
+from chainer_det.structures.boxes import Array, Pair
 
 _BLOCK_VALUES = 1 << 17  # A block of patches that fits a core's cache.
 

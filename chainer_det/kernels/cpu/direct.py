@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, round_up, scratch
 from chainer_det.kernels.cpu.finishing import Finish, Terms, open_terms, store_finished
 from chainer_det.kernels.cpu.jit import kernel, pointer
@@ -21,6 +20,7 @@ from chainer_det.kernels.cpu.simd import (
 )
 from chainer_det.kernels.window import Window
 from chainer_det.runtime.threads import parallel_for, parallel_pieces
+from chainer_det.structures.boxes import Array, Pair
 
 _PIXELS = 48  # These meet all filters while they are in the cache. A multiple of ROWS.
 _PIECE_WORK = 1 << 24  # Multiplications that are worth a call from Python.

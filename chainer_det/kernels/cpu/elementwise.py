@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.arrays import (
     MIN_ELEMENTS_PER_THREAD,
     dense,
@@ -15,6 +14,7 @@ from chainer_det.kernels.cpu.arrays import (
 )
 from chainer_det.kernels.cpu.jit import kernel
 from chainer_det.runtime.threads import parallel_for
+from chainer_det.structures.boxes import Array
 
 
 def relu(x: Array) -> Array:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.arrays import pad_channels
 from chainer_det.kernels.cpu.jit import Pointer, inline, pointer
 from chainer_det.kernels.cpu.simd import LANES, Vector, load, rectified, store
+from chainer_det.structures.boxes import Array
 
 _NOTHING = np.zeros(0, np.float32)
 Terms = tuple[Array, Array, Array, bool]  # A `Finish`, as kernels take it.

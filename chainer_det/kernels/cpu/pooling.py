@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu.arrays import empty, min_rows
 from chainer_det.kernels.cpu.jit import kernel, pointer
 from chainer_det.kernels.window import Window
 from chainer_det.runtime.threads import parallel_for
+from chainer_det.structures.boxes import Array, Pair
 
 MAX_WINDOW = 256  # Positions are stored in a byte.
 

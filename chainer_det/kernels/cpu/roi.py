@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu.arrays import dense, empty
 from chainer_det.kernels.cpu.jit import inline, kernel, pointer
 from chainer_det.runtime.threads import parallel_for
+from chainer_det.structures.boxes import Array, Pair
 
 
 def max_pool(x: Array, rois: Array, out_size: Pair, scale: float) -> tuple[Array, Array]:

@@ -8,9 +8,9 @@ import chainer
 import numpy as np
 from chainer.functions.pooling import roi_average_align_2d, roi_pooling_2d
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import roi
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
+from chainer_det.structures.boxes import Array
 
 
 class RoIMaxPool(roi_pooling_2d.ROIPooling2D):

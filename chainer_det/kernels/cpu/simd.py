@@ -18,8 +18,8 @@ from numba.core.datamodel import DataModelManager
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_model
 
-from chainer_det.boxes import Pair
 from chainer_det.kernels.cpu.jit import Intrinsic, Pointer, inline
+from chainer_det.structures.boxes import Pair
 
 _FEATURES = numba.config.CPU_FEATURES
 _HAS_AVX512 = "+avx512f" in (get_host_cpu_features() if _FEATURES is None else _FEATURES)

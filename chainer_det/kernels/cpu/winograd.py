@@ -8,7 +8,6 @@ import functools
 
 import numpy as np
 
-from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu import winograd_transforms as transforms
 from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, pad_channels, round_up, scratch
 from chainer_det.kernels.cpu.finishing import Finish, Terms
@@ -16,6 +15,7 @@ from chainer_det.kernels.cpu.jit import kernel, pointer
 from chainer_det.kernels.cpu.simd import LANES, PANEL, ROWS, multiply, store_block, zero_block
 from chainer_det.kernels.cpu.winograd_transforms import Spacing
 from chainer_det.runtime.threads import available_threads, parallel_for, parallel_pieces
+from chainer_det.structures.boxes import Array, Pair
 
 _BLOCK = 48  # The rows of the products that are transformed back together. A multiple of ROWS.
 _BLOCK_PLANE = _BLOCK * PANEL + 16

@@ -5,10 +5,10 @@ Channel counts are multiples of `LANES`. `tiles` holds the image, top and left o
 `step` is the dilation. `scratch` holds a tile between the transforms of its columns and its rows.
 """
 
-from chainer_det.boxes import Array, Pair
 from chainer_det.kernels.cpu.finishing import Terms, open_terms, store_finished
 from chainer_det.kernels.cpu.jit import Pointer, inline, kernel, pointer
 from chainer_det.kernels.cpu.simd import LANES, PANEL, Vector, gather, load, store, zero
+from chainer_det.structures.boxes import Array, Pair
 
 Vectors = tuple[Vector, ...]
 Spacing = tuple[int, int, int]  # From one plane to the next, from row to row, and panel to panel.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import Array, paired_ious
+from chainer_det.structures.boxes import Array, paired_ious
 
 N_CANDIDATES = 13
 N_LEARNING = 10  # The cells that learn each box's sides and class, if it holds so many.

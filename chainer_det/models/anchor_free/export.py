@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from chainer_det.boxes import MAX_LOG_SCALE
 from chainer_det.models.anchor_free.network import DISTANCE_UNITS, AnchorFree
 from chainer_det.onnx import boxes
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.onnx.images import network_input, pad_to
 from chainer_det.onnx.tracing import trace
+from chainer_det.structures.boxes import MAX_LOG_SCALE
 
 
 def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:

@@ -13,7 +13,6 @@ import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import MAX_LOG_SCALE, Array, Size
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.models import decoding
 from chainer_det.models.backbones.base import (
@@ -25,7 +24,8 @@ from chainer_det.models.backbones.base import (
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import resized, round_up, stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
+from chainer_det.structures.samples import Detections
 
 CLASS_ROWS = (ClassRows(r"head/classes/[Wb]", n_leading=0),)
 # In strides: how far the four sides of a box are from its cell when the outputs are 0.

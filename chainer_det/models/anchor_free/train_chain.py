@@ -9,7 +9,6 @@ import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.kinds import NonNegative
 from chainer_det.data.augment.geometry import crop_near_object
 from chainer_det.data.augment.scene import Scene
@@ -19,6 +18,7 @@ from chainer_det.models.decoding import sigmoid
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.train_chain import Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
+from chainer_det.structures.boxes import Array, Size
 
 Example = tuple[Array, Array, Array]  # The image, its boxes and their labels.
 Outputs = tuple[Variable, Variable]  # Each cell's box and logits.

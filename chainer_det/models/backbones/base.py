@@ -6,13 +6,13 @@ from typing import NamedTuple
 import chainer
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.errors import UserError
 from chainer_det.models.inputs import IMAGENET_MEAN, run_on_zeros
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.fitting import load_whole
 from chainer_det.models.weights.npz import read_npz
 from chainer_det.models.weights.pretrained import require_source
+from chainer_det.structures.boxes import Array, Size
 
 
 class Backbone:

@@ -9,15 +9,15 @@ import numpy as np
 from chainer import Variable
 from chainercv.links import Conv2DBNActiv
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Count
 from chainer_det.errors import UserError, listing
 from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.backbones.transformer import PATCH, FrozenTransformer
-from chainer_det.models.inputs import IMAGENET_STD
+from chainer_det.models.inputs import IMAGENET_MEAN, IMAGENET_STD
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.fitting import assign
 from chainer_det.models.weights.npz import Arrays, arrays_of
+from chainer_det.structures.boxes import Array
 
 
 class DINOv2(Backbone, chainer.Chain):

@@ -11,7 +11,6 @@ import chainer.functions as F
 import chainer.links as L
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Range
 from chainer_det.errors import UserError, listing
 from chainer_det.kernels.fused import can_fuse, fused_layer
@@ -21,6 +20,7 @@ from chainer_det.models.layers.batch_norm import FixedStatisticsBatchNorm, set_t
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.fitting import assign
 from chainer_det.models.weights.npz import arrays_of
+from chainer_det.structures.boxes import Array
 
 Stages = Annotated[int, Range("between 0 and 5", 0, 5)]
 

@@ -8,8 +8,8 @@ import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array, Size
 from chainer_det.onnx.graph import Graph, Value
+from chainer_det.structures.boxes import Array, Size
 
 PATCH = 16
 HEAD_WIDTH = 64

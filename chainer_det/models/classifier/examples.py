@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import chainer
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.augment.classification import LabelledScene, LabelMixUp
 from chainer_det.data.augment.mixing import Mixing, MixUp
 from chainer_det.data.augment.scene import Scene
@@ -17,6 +16,7 @@ from chainer_det.data.tiles import Tiles
 from chainer_det.errors import UserError
 from chainer_det.models.classifier.network import Classifier, scene_of
 from chainer_det.models.train_chain import encoder_of
+from chainer_det.structures.boxes import Array, Size
 
 Labelled = tuple[Array, Array]
 

@@ -12,7 +12,6 @@ import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.kinds import Count, InSlot, NameOrPath
 from chainer_det.data.augment.classification import LabelledScene, crop_centre
 from chainer_det.data.augment.geometry import Scale
@@ -26,7 +25,8 @@ from chainer_det.models.backbones.base import (
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
-from chainer_det.samples import Detections, Sample
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Detections, Sample
 
 
 class Classifier(DetectorModel):

@@ -7,13 +7,13 @@ import chainer.functions as F
 import numpy as np
 from chainer import Variable
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Share
 from chainer_det.models.classifier.examples import LabelEncoder, Labelled
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
+from chainer_det.structures.boxes import Array
 
 
 class ClassifierTrainChain(TrainChain[Labelled]):

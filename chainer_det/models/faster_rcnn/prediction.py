@@ -7,12 +7,12 @@ import chainer
 import numpy as np
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array, Size
 from chainer_det.models import decoding
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import fit_short_side, resized, round_up, stack_images
 from chainer_det.models.weights.layout import ClassRows
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Detections
 
 CLASS_ROWS = (ClassRows(r"(head/(score|cls_loc)|bbox_head/(conf|loc))/[Wb]"),)
 

@@ -9,9 +9,9 @@ import numpy as np
 from chainer.backends.cuda import to_cpu
 from chainercv.links.model import fpn
 
-from chainer_det.boxes import Array, Size, clip_boxes
 from chainer_det.kernels.cpu.boxes import suppress
 from chainer_det.models import decoding
+from chainer_det.structures.boxes import Array, Size, clip_boxes
 
 
 @functools.lru_cache(maxsize=16)

@@ -11,7 +11,6 @@ import numpy as np
 from chainercv.links import ResNet50, ResNet101
 from chainercv.links.model import fpn
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Count, InSlot, NameOrPath
 from chainer_det.errors import UserError
 from chainer_det.kernels.cpu.roi_functions import RoIAlign
@@ -27,6 +26,7 @@ from chainer_det.models.layers.top_down import TopDown
 from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.layout import WeightLayout
+from chainer_det.structures.boxes import Array
 
 
 class _Pyramidal(TwoStagePrediction, fpn.FasterRCNN):

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.cpu.boxes import best_overlaps
 from chainer_det.models import decoding
 from chainer_det.models.inputs import fit_short_side
+from chainer_det.structures.boxes import Array, Size
 
 Example = tuple[Array, Array, Array, float, int]
 

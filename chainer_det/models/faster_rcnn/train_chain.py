@@ -17,7 +17,6 @@ from chainer.backends.cuda import to_cpu
 from chainercv.links.model import faster_rcnn, fpn
 from chainercv.links.model.faster_rcnn.region_proposal_network import _enumerate_shifted_anchor
 
-from chainer_det.boxes import Array, Size, clip_boxes
 from chainer_det.config.kinds import Count, Positive
 from chainer_det.models.faster_rcnn.proposals import by_level, host_anchors, propose
 from chainer_det.models.faster_rcnn.targets import (
@@ -30,6 +29,7 @@ from chainer_det.models.faster_rcnn.targets import (
 from chainer_det.models.inputs import round_up, stack_images
 from chainer_det.models.train_chain import Converter, Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator, all_gather
+from chainer_det.structures.boxes import Array, Size, clip_boxes
 
 _TERMS = ("rpn_loc_loss", "rpn_cls_loss", "roi_loc_loss", "roi_cls_loss")
 

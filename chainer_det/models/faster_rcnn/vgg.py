@@ -9,7 +9,6 @@ import numpy as np
 from chainercv.links import VGG16
 from chainercv.links.model import faster_rcnn
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Count, NameOrPath, Positive
 from chainer_det.kernels.cpu.roi_functions import RoIMaxPool
 from chainer_det.models.faster_rcnn.prediction import CLASS_ROWS, TwoStagePrediction
@@ -18,6 +17,7 @@ from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.layout import WeightLayout
 from chainer_det.models.weights.npz import Arrays
+from chainer_det.structures.boxes import Array
 
 _MEAN = np.array([122.7717, 115.9465, 102.9801], np.float32)[:, None, None]
 

@@ -6,8 +6,8 @@ import chainer
 import numpy as np
 from chainer import Variable
 
-from chainer_det.boxes import Array, Size
 from chainer_det.onnx.graph import Graph, Value
+from chainer_det.structures.boxes import Array, Size
 
 
 def resize(x: Variable, size: Size) -> Variable:

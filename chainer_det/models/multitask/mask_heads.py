@@ -7,9 +7,9 @@ import chainer.functions as F
 import chainer.links as L
 from chainer import Variable
 
-from chainer_det.boxes import Size
 from chainer_det.models.multitask.bilinear import resize
 from chainer_det.models.multitask.decoders import Enlargement, Maps, conv3x3
+from chainer_det.structures.boxes import Size
 
 
 class ScoreSum(chainer.Chain):

@@ -7,7 +7,6 @@ import chainer.functions as F
 import numpy as np
 from chainer import Variable
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.kinds import Count, NonNegative, Share
 from chainer_det.data.augment.scene import Scene
 from chainer_det.data.masks.label_maps import checked_mask
@@ -18,7 +17,8 @@ from chainer_det.models.ssd.train_chain import SSDTrainChain
 from chainer_det.models.ssd.train_chain import Targets as BoxTargets
 from chainer_det.models.train_chain import Normalisers, Term, Terms
 from chainer_det.runtime.world import Communicator
-from chainer_det.samples import VOID
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import VOID
 
 
 class Targets(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chainer_det.boxes import Array, paired_ious
 from chainer_det.kernels.cpu.boxes import match_one_to_one_first
+from chainer_det.structures.boxes import Array, paired_ious
 
 _N_CELLS = 9
 

@@ -7,7 +7,7 @@ import numpy as np
 from chainer.backends.cuda import to_cpu
 from chainercv.links.model import ssd
 
-from chainer_det.boxes import Array, Size
+from chainer_det.structures.boxes import Array, Size
 
 
 class Level(NamedTuple):

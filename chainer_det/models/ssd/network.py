@@ -12,7 +12,6 @@ import numpy as np
 from chainer.backends.cuda import to_cpu
 from chainercv.links.model import ssd
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.models import decoding
 from chainer_det.models.backbones.base import (
@@ -36,7 +35,8 @@ from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.models.weights.npz import Arrays
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Detections
 
 CLASS_ROWS = (ClassRows(r"multibox/conf/\d+/[Wb]", per_anchor=True),)
 

@@ -6,7 +6,6 @@ import cv2
 import numpy as np
 from chainercv.links.model import ssd
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.cpu.boxes import match_one_to_one_first
 from chainer_det.models import decoding
@@ -14,7 +13,8 @@ from chainer_det.models.inputs import fit_inside
 from chainer_det.models.ssd.adaptive_matching import match_adaptively
 from chainer_det.models.ssd.anchors import default_boxes, levels_of, offset_scale
 from chainer_det.models.ssd.network import SSDPrediction, frame_of
-from chainer_det.samples import Sample
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Sample
 
 Matching = Literal["iou", "adaptive"]
 Example = tuple[Array, ...]  # The image, and each anchor's offsets and label.

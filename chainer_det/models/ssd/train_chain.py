@@ -9,13 +9,13 @@ import numpy as np
 from chainer import Variable
 from chainercv.links.model import ssd
 
-from chainer_det.boxes import MAX_LOG_SCALE, Array, Size
 from chainer_det.config.kinds import Count, NonNegative, Share
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.ssd.anchors import offset_scale
 from chainer_det.models.ssd.targets import Example, Matching, SSDEncoder
 from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
+from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
 
 
 class Targets(NamedTuple):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import chainer
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.data.names import name_key
 from chainer_det.errors import UserError, listing
 from chainer_det.models.weights.layout import CHAIN_PREFIXES, WeightLayout
 from chainer_det.models.weights.npz import Arrays, arrays_of
+from chainer_det.structures.boxes import Array
 
 # Where the model may lie in a file: alone, in a train chain, or in a trainer's snapshot.
 _WRAPPERS = [trainer + chain for trainer in ("", "updater/model:main/") for chain in CHAIN_PREFIXES]

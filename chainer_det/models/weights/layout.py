@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from chainer_det.boxes import Array
+from chainer_det.structures.boxes import Array
 
 # The names under which train chains, ours and ChainerCV's, hold their model.
 CHAIN_PREFIXES = ("", "model/", "predictor/", "faster_rcnn/")

@@ -6,7 +6,6 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array
 from chainer_det.models import advice
 from chainer_det.models.auto import (
     AUTO,
@@ -19,6 +18,7 @@ from chainer_det.models.auto import (
     to_stride,
 )
 from chainer_det.models.yolo.network import V2_ANCHORS, V3_ANCHORS
+from chainer_det.structures.boxes import Array
 
 INPUT_SIDES = (320, 608)  # Of a square with as many pixels.
 _DEFAULT_SIDE = 416

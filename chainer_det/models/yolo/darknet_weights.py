@@ -10,12 +10,12 @@ import chainer.links as L
 import numpy as np
 from chainercv.links import Conv2DBNActiv
 
-from chainer_det.boxes import Array
 from chainer_det.errors import UserError
 from chainer_det.files import first_bytes
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.weights.fitting import assign
 from chainer_det.models.yolo.slots import FIRST_CLASS
+from chainer_det.structures.boxes import Array
 
 _DARKNET_EPS = 1e-5  # Of batch norm, in the GPU code that the published files were trained with.
 _OF_UNIT = ("bn/beta", "bn/gamma", "bn/avg_mean", "bn/avg_var", "conv/W")

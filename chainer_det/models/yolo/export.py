@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from chainer_det.boxes import MAX_LOG_SCALE
 from chainer_det.data.augment.darknet import GREY
 from chainer_det.models.yolo.network import YOLO
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS
@@ -10,6 +9,7 @@ from chainer_det.onnx import boxes
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.onnx.images import fit_inside, network_input
 from chainer_det.onnx.tracing import trace
+from chainer_det.structures.boxes import MAX_LOG_SCALE
 
 
 def onnx_graph(g: Graph, model: YOLO, image: Value) -> list[Value]:

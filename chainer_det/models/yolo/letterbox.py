@@ -3,9 +3,9 @@
 import cv2
 import numpy as np
 
-from chainer_det.boxes import Array, Size
 from chainer_det.data.augment.darknet import GREY
 from chainer_det.models.inputs import fit_inside, round_up
+from chainer_det.structures.boxes import Array, Size
 
 COARSEST_STRIDE = 32
 

@@ -16,7 +16,6 @@ from chainer.backends.cuda import to_cpu
 from chainercv.links import Conv2DBNActiv
 from chainercv.links.model import yolo
 
-from chainer_det.boxes import Array, Size
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.models import decoding
 from chainer_det.models.backbones.base import (
@@ -33,7 +32,8 @@ from chainer_det.models.weights.npz import is_npz
 from chainer_det.models.yolo import darknet_weights
 from chainer_det.models.yolo.letterbox import COARSEST_STRIDE, frame_with_side, letterbox
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS, Level, Slots, slots_for
-from chainer_det.samples import Detections
+from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Detections
 
 Anchors = Sequence[tuple[Positive, Positive]]
 InputSize = Count | tuple[Count, Count]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.boxes import MAX_LOG_SCALE, Array, Size
 from chainer_det.models.decoding import sigmoid
+from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
 
 OBJECTNESS = 4  # Its column. The box comes before it, and the classes after.
 FIRST_CLASS = 5

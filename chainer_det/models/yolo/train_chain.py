@@ -10,7 +10,6 @@ import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array, Size, box_areas, paired_ious
 from chainer_det.config.kinds import Count, Natural, Share
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.cpu.boxes import best_overlaps
@@ -21,6 +20,7 @@ from chainer_det.models.yolo.network import YOLO, YOLOv2, YOLOv3
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS, Slots
 from chainer_det.runtime.streams import stream
 from chainer_det.runtime.world import Communicator
+from chainer_det.structures.boxes import Array, Size, box_areas, paired_ious
 
 Example = tuple[Array, Array, Array, int]  # The image, its boxes, their labels, the iteration.
 

@@ -6,9 +6,9 @@ import chainer
 from chainer.training import Trainer
 
 from chainer_det.metrics.analysis import Analysis
+from chainer_det.runs.thresholds import save_threshold
 from chainer_det.training.evaluators.detection import DetectionEvaluator
-from chainer_det.training.runs.saved_thresholds import save_threshold
-from chainer_det.training.runs.snapshots import BestModel, copy_of_weights
+from chainer_det.training.snapshots.saving import BestModel, copy_of_weights
 
 
 class BestThreshold(chainer.training.Extension):

@@ -14,7 +14,7 @@ from chainer_det.metrics.evaluation import BoxEvaluation
 from chainer_det.metrics.truth import Truth
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.runtime.world import Alone, Communicator, on_main
-from chainer_det.samples import Detections
+from chainer_det.structures.samples import Detections
 from chainer_det.training.evaluators.base import Evaluating, require_predictor, run_evaluations
 
 # The names under which ChainerCV reports COCO's twelve scores, in pycocotools' order.

@@ -10,7 +10,7 @@ from chainer_det.models.weights.fitting import assign
 from chainer_det.runtime.world import Communicator, from_main
 from chainer_det.training.access import extensions_of
 from chainer_det.training.evaluators.base import Evaluating
-from chainer_det.training.runs.snapshots import BestModel, copy_of_weights
+from chainer_det.training.snapshots.saving import BestModel, copy_of_weights
 from chainer_det.training.timing.stopping import is_last
 from chainer_det.training.update.averaging import averaged
 

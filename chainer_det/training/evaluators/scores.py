@@ -10,13 +10,13 @@ import chainer.functions as F
 import numpy as np
 from chainer.backends.cuda import to_cpu
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Count, Function, InSlot
 from chainer_det.data.dataset import Dataset
 from chainer_det.data.loading.pipeline import Transform
 from chainer_det.errors import UserError, import_extra
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.runtime.world import Communicator
+from chainer_det.structures.boxes import Array
 from chainer_det.training.evaluators.base import BATCH_SIZE
 from chainer_det.training.evaluators.validation_loss import Evaluator
 

@@ -8,7 +8,6 @@ import chainer
 from chainer.dataset import convert
 from chainer.training import Trainer
 
-from chainer_det.boxes import Array
 from chainer_det.config.kinds import Count, Function, InSlot
 from chainer_det.data.dataset import Dataset
 from chainer_det.data.loading.pipeline import Transform
@@ -17,6 +16,7 @@ from chainer_det.models.classifier.examples import pipeline_for
 from chainer_det.models.train_chain import converter_of
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Alone, Communicator, on_main
+from chainer_det.structures.boxes import Array
 from chainer_det.training.evaluators.base import BATCH_SIZE, Evaluating
 from chainer_det.training.update.step import scalars_in
 from chainer_det.training.update.updater import call_with

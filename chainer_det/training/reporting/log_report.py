@@ -14,10 +14,10 @@ from chainer.training import Trainer
 
 from chainer_det.errors import RunError
 from chainer_det.files import atomic_write
+from chainer_det.runs.file_names import literal
 from chainer_det.training.access import extensions_of
 from chainer_det.training.growing_text import GrowingText
 from chainer_det.training.reporting.throttle import Throttle
-from chainer_det.training.runs.file_names import literal
 from chainer_det.training.timing.stopping import is_last
 from chainer_det.training.timing.triggers import Trigger, as_trigger
 from chainer_det.training.update.step import scalars_in

@@ -9,7 +9,7 @@ from chainer.training import Extension, Trainer, extensions
 
 from chainer_det.config.kinds import Function
 from chainer_det.errors import UserError, suggest
-from chainer_det.training.runs.file_names import literal
+from chainer_det.runs.file_names import literal
 from chainer_det.training.update.step_size import attribute_name
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from chainer.training import Trainer
 
 from chainer_det.config.kinds import Count
+from chainer_det.runs.file_names import literal
 from chainer_det.runtime.progress import Bar, is_terminal, terminal_size
 from chainer_det.training.reporting.log_report import find_log
-from chainer_det.training.runs.file_names import literal
 from chainer_det.training.timing.timeline import Timeline
 
 PLOTTED_STRETCHES = 700  # One for each column of pixels.

@@ -20,10 +20,10 @@ from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
 from chainer_det.errors import RunError, import_extra
 from chainer_det.models.detector_model import predictor_of
+from chainer_det.runs.folder import RunFolder
 from chainer_det.training.evaluators.pictures import DetectionPictures
 from chainer_det.training.reporting.log_report import LogEntry, find_log
 from chainer_det.training.reporting.throttle import Throttle
-from chainer_det.training.runs.run_folder import RunFolder
 from chainer_det.training.timing.stopping import is_last
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from chainer_det.data.augment.scene import Augmentation, Scene
 from chainer_det.data.dataset import DetectionDataset, Record
 from chainer_det.data.images import to_chw
 from chainer_det.data.loading.pipeline import Pipeline
-from chainer_det.samples import VOID, Sample
+from chainer_det.structures.samples import VOID, Sample
 
 BBOX = np.float32([[10, 20, 50, 70], [60, 90, 110, 150]])
 LABEL = np.int32([0, 1])

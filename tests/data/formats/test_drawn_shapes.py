@@ -27,8 +27,8 @@ def boxes(dataset, i=0):
     ]
 
 
-def findings(dataset):
-    return {finding.kind: finding.count for finding in dataset.verify()}
+def problems(dataset):
+    return {problem.kind: problem.count for problem in dataset.verify()}
 
 
 def shape(kind, points, label="cat", **more):
@@ -104,7 +104,7 @@ def test_labelme_joins_groups_and_counts_what_it_leaves_out():
     dataset = LabelMe("set")
     assert boxes(dataset) == [("cat", [1, 2, 30, 40]), ("cat", [5, 5, 9, 9])]
     assert dataset.record(0).difficult.tolist() == [False, True]
-    assert findings(dataset) == {
+    assert problems(dataset) == {
         "shapes of the type point left out": 1,
         "unfinished shapes left out": 1,
         "shapes labelled __ignore__ left out": 1,
@@ -165,7 +165,7 @@ def test_cvat_masks_flags_subsets_and_other_shapes():
     dataset = CVAT(file)
     assert boxes(dataset) == [("m", [2, 3, 6, 6])] and dataset.record(0).crowd.all()
     left_out = {f"shapes of the type {t} left out": 1 for t in ("polyline", "tag")}
-    assert findings(dataset) == left_out | {"crowd regions, which are not trained on": 1}
+    assert problems(dataset) == left_out | {"crowd regions, which are not trained on": 1}
     part = CVAT(file, subset="Test")
     assert len(part) == 1 and part.record(0).file.endswith("Test/a.png")
     with pytest.raises(UserError, match="no subset 'test'; did you mean Test"):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chainer_det.data import COCO, CSV, VOC, YOLO, DeepFashion, EpicKitchens
-from chainer_det.data.checking.cleaning import SIZE_ZERO
+from chainer_det.data.validation.cleaning import SIZE_ZERO
 from chainer_det.errors import UserError
 from tests.support import blank_image, write
 
@@ -41,8 +41,8 @@ def contents(dataset):
     }
 
 
-def findings(dataset):
-    return {finding.kind: finding.count for finding in dataset.verify()}
+def problems(dataset):
+    return {problem.kind: problem.count for problem in dataset.verify()}
 
 
 def xml(boxes, head="<size><width>100</width><height>80</height></size>", extra=""):
@@ -134,7 +134,7 @@ def test_voc(options):
     write_voc(**options)
     dataset = VOC("d")
     assert contents(dataset) == TRUTH and dataset.label_names == ("cat", "犬")
-    assert list(findings(dataset)) == ([SIZE_ZERO] if ">0<" in options.get("head", "") else [])
+    assert list(problems(dataset)) == ([SIZE_ZERO] if ">0<" in options.get("head", "") else [])
     assert [array.dtype for array in dataset[2]] == ["f", "f", "i"]
 
 
@@ -205,7 +205,7 @@ def test_what_is_mended_is_counted_and_files_are_left_alone():
     before = write("d/Annotations/c.xml", xml(boxes)).read_bytes()
     dataset = VOC("d", inverted_boxes="swap")
     assert contents(dataset)["c"] == [("Cat", 0, 5, 20, 80), ("Cat", 20, 10, 30, 40)]
-    assert findings(dataset) == {
+    assert problems(dataset) == {
         "inverted boxes swapped": 1,
         "boxes clipped to the image": 1,
         "empty boxes dropped": 2,
@@ -226,7 +226,7 @@ def test_bad_images_are_all_listed_and_skipped_only_on_request():
         VOC("d").verify()
     dataset = VOC("d", skip_bad_images=True)
     assert contents(dataset) == {"b": TRUTH["b"]}
-    assert findings(dataset) == {"missing or unreadable images skipped": 2}
+    assert problems(dataset) == {"missing or unreadable images skipped": 2}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -235,7 +235,7 @@ def test_bad_images_are_all_listed_and_skipped_only_on_request():
 )
 def test_coco_keeps_its_ids(encoding, ids):
     dataset = read_coco(coco(*ids), encoding)
-    assert contents(dataset) == TRUTH and not findings(dataset)
+    assert contents(dataset) == TRUTH and not problems(dataset)
     assert tuple(dataset.record(i).id for i in range(3)) == ids[0]
     assert dataset.category_ids == dict(zip(("cat", "犬"), ids[1]))
 
@@ -323,7 +323,7 @@ def test_yolo(description):
     write("d/data.yaml", description)
     dataset = YOLO("d", "val")
     assert contents(dataset) == TRUTH
-    found = findings(dataset)
+    found = problems(dataset)
     assert found["images without a label file, taken as empty"] == 1
     was_moved = "pets" in description
     assert ("missing paths replaced by others that end alike" in found) == was_moved

@@ -16,7 +16,7 @@ from chainer_det.data.formats.parsing.geometry import around_rotated
 from chainer_det.data.holdout import Holdout
 from chainer_det.data.splits import combine
 from chainer_det.errors import UserError
-from chainer_det.evaluation.reading_results import read_results
+from chainer_det.reports.reading_results import read_results
 from tests.support import blank_image, write
 
 BOX = [8, 6, 40, 30]
@@ -301,7 +301,7 @@ def test_holdout_keeps_copies_together(seed):
         [photos[Path(part.record(i).file).name] for i in range(len(part))]
         for part in splits.datasets.values()
     )
-    assert len(valid) == 6 and not set(train) & set(valid) and "valid" not in splits.findings
+    assert len(valid) == 6 and not set(train) & set(valid) and "valid" not in splits.problems
 
 
 def test_a_dropped_fourth_array_is_reported():
@@ -309,5 +309,5 @@ def test_a_dropped_fourth_array_is_reported():
         label_names = ("a",)
 
     own = Own([(np.zeros((3, 20, 30), "f"), [[0, 0, 9, 9]], [0], np.ones((1, 20, 30)))])
-    assert "item 4 is dropped" in str(*combine({"train": [own]}).findings["train"])
+    assert "item 4 is dropped" in str(*combine({"train": [own]}).problems["train"])
     assert len(combine({"train": [own]}, as_is=True).datasets["train"][0]) == 4

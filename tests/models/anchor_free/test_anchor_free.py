@@ -15,7 +15,7 @@ from chainer_det.models.anchor_free.train_chain import (
     quality_focal_loss,
 )
 from chainer_det.models.backbones.tiny import Tiny
-from chainer_det.samples import Sample
+from chainer_det.structures.samples import Sample
 
 CENTRES, STRIDES = cells((96, 128), (8, 16, 32))
 FIRST_GUESS = np.hstack([CENTRES - 2 * STRIDES[:, None], CENTRES + 2 * STRIDES[:, None]])

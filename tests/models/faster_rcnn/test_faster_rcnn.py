@@ -18,7 +18,7 @@ from chainer_det.models.faster_rcnn.train_chain import FasterRCNNTrainChain, FPN
 from chainer_det.models.faster_rcnn.vgg import FasterRCNNVGG16
 from chainer_det.models.weights.fitting import load_whole
 from chainer_det.models.weights.npz import arrays_of
-from chainer_det.samples import Sample
+from chainer_det.structures.samples import Sample
 
 BBOX = np.float32([[10, 20, 70, 90], [30, 8, 62, 40], [60, 70, 90, 120]])
 LABEL = np.int32([0, 1, 1])

@@ -13,7 +13,7 @@ from chainer_det.models.backbones.tiny import Tiny
 from chainer_det.models.ssd.network import SSD, SSD300, SSD512
 from chainer_det.models.ssd.train_chain import SSDTrainChain
 from chainer_det.models.weights.npz import arrays_of
-from chainer_det.samples import Sample
+from chainer_det.structures.samples import Sample
 
 NO_BOXES = (np.empty((0, 4), "f"), np.empty(0, "i"))
 

@@ -22,7 +22,7 @@ from chainer_det.models.ssd.network import SSD, SSD300
 from chainer_det.models.weights import npz, pretrained
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
-from chainer_det.training.runs.provenance import Provenance, write_weights
+from chainer_det.runs.provenance import Provenance, write_weights
 from tests.support import classifier, train
 
 MEAN, STD = (np.float32(v)[:, None, None] for v in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))

@@ -18,7 +18,7 @@ from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.weights.npz import arrays_of
 from chainer_det.models.yolo import network
 from chainer_det.models.yolo.network import YOLOv2, YOLOv3
-from chainer_det.training.runs.provenance import Provenance, write_weights
+from chainer_det.runs.provenance import Provenance, write_weights
 from tests.inference.test_export import IMAGE, assert_same_detections
 from tests.support import assert_same_run, train
 

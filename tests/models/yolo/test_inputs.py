@@ -15,7 +15,7 @@ from chainer_det.models.backbones.tiny import Tiny
 from chainer_det.models.yolo.auto import fit_auto
 from chainer_det.models.yolo.network import YOLOv3
 from chainer_det.models.yolo.train_chain import LetterboxEncoder
-from chainer_det.samples import Sample
+from chainer_det.structures.samples import Sample
 from tests.support import build, experiment
 
 MODEL = YOLOv3(1, insize=(64, 96), backbone=Tiny(2), channels=2, depth=1)

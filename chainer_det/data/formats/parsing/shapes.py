@@ -32,7 +32,7 @@ def add_shapes(gathered: AnnotationList, image: int, shapes: Iterable[Shape]) ->
     for parts in objects.values():
         first = parts[0]
         if len(parts) > 1:
-            gathered.findings.add("groups of shapes joined into one box", [first.where])
+            gathered.problems.add("groups of shapes joined into one box", [first.where])
         difficult, crowd = (
             any(
                 flag(text, part.where, name)

@@ -4,10 +4,10 @@ from chainer.functions.activation.leaky_relu import LeakyReLU, _LeakyReLUGrad
 from chainer.functions.activation.relu import ReLU, ReLUGrad2
 from chainer.functions.activation.sigmoid import Sigmoid, SigmoidGrad
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import elementwise
 from chainer_det.kernels.cpu.arrays import is_channels_last
 from chainer_det.kernels.cpu.replacements.supported import Inputs, Outputs, supported
+from chainer_det.structures.boxes import Array
 
 
 def relu(node: ReLU, inputs: Inputs) -> Outputs:

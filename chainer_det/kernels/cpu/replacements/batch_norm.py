@@ -9,7 +9,6 @@ from chainer.functions.normalization.batch_normalization import (
     GeneralBatchNormalizationImpl,
 )
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import channels
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.replacements.supported import (
@@ -18,6 +17,7 @@ from chainer_det.kernels.cpu.replacements.supported import (
     Outputs,
     supported,
 )
+from chainer_det.structures.boxes import Array
 
 
 def fixed_batch_norm(node: FixedBatchNormalization, inputs: Inputs) -> Outputs:

@@ -9,7 +9,6 @@ from chainer.functions.connection.convolution_2d import Convolution2DFunction, C
 from chainer.functions.connection.deconvolution_2d import Deconvolution2DFunction
 from chainer.functions.connection.linear import LinearFunction, LinearGradData, LinearGradWeight
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import convolution
 from chainer_det.kernels.cpu.arrays import dense, matmul, to_nchw, to_nhwc
 from chainer_det.kernels.cpu.finishing import Finish
@@ -20,6 +19,7 @@ from chainer_det.kernels.cpu.replacements.supported import (
 )
 from chainer_det.kernels.window import window_of
 from chainer_det.runtime.threads import serial_blas
+from chainer_det.structures.boxes import Array
 
 
 def _on_host(*arrays: object) -> bool:

@@ -6,11 +6,11 @@ import chainer
 import numpy as np
 from chainer.functions.pooling.roi_pooling_2d import ROIPooling2D
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import boxes
 from chainer_det.kernels.cpu.arrays import is_cpu_float32
 from chainer_det.kernels.cpu.replacements.supported import Inputs, Outputs
 from chainer_det.kernels.cpu.roi_functions import RoIAlign, RoIMaxPool
+from chainer_det.structures.boxes import Array
 
 
 def roi_max_pool(node: ROIPooling2D, inputs: Inputs) -> Outputs:

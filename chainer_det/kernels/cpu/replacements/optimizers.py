@@ -9,9 +9,9 @@ from chainer.optimizers.adam import AdamRule
 from chainer.optimizers.corrected_momentum_sgd import CorrectedMomentumSGDRule
 from chainer.optimizers.momentum_sgd import MomentumSGDRule
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import elementwise
 from chainer_det.kernels.cpu.replacements.supported import supported
+from chainer_det.structures.boxes import Array
 
 
 def _updatable(*arrays: Array | None) -> bool:

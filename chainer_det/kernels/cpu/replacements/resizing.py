@@ -5,11 +5,11 @@ from chainer.functions.pooling.max_pooling_nd import MaxPoolingND, MaxPoolingNDG
 from chainer.functions.pooling.unpooling_2d import Unpooling2D, Unpooling2DGrad
 from chainer.utils import get_conv_outsize
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu import pooling
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.replacements.supported import Inputs, Outputs, supported
 from chainer_det.kernels.window import Window
+from chainer_det.structures.boxes import Array
 
 
 def max_pooling(node: MaxPoolingND, inputs: Inputs) -> Outputs:

@@ -2,8 +2,8 @@
 
 from types import NotImplementedType
 
-from chainer_det.boxes import Array
 from chainer_det.kernels.cpu.arrays import is_cpu_float32
+from chainer_det.structures.boxes import Array
 
 Inputs = tuple[Array, ...]
 Outputs = tuple[Array, ...] | NotImplementedType

@@ -1,0 +1,125 @@
+"""Builds the model and its train chain, and loads the weights that a run starts from."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import chainer
+import numpy as np
+
+from chainer_det.builder.context import Context
+from chainer_det.config.components import Component
+from chainer_det.config.inheritance import bundled_configs
+from chainer_det.data.classification import require_one_class_each
+from chainer_det.errors import UserError
+from chainer_det.models.backbones.base import Backbone
+from chainer_det.models.classifier.network import Classifier
+from chainer_det.models.classifier.train_chain import ClassifierTrainChain
+from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.weights.fitting import load_what_fits
+from chainer_det.models.weights.layout import WeightLayout
+from chainer_det.models.weights.npz import is_npz
+from chainer_det.registry import FAMILIES, family_of
+from chainer_det.runs.stored_run import StoredRun
+from chainer_det.runtime.streams import seed_global_generators, stream
+from chainer_det.schema import Config
+
+logger = logging.getLogger(__name__)
+
+
+def build_model(node: Component, context: Context) -> chainer.Link:
+    """With random weights: `load_initial_weights` follows where they are needed."""
+    seed_global_generators(stream(context.seed, "initial weights"), context.device.xp is not np)
+    n_classes = len(context.label_names)
+    if node.built_in and node.get("n_fg_class", n_classes) not in (n_classes, "$n_fg_class"):
+        raise UserError(
+            f"{node.place}: n_fg_class is {node['n_fg_class']}, but the data has {n_classes} "
+            "classes; leave it out"
+        )
+    model = context.build(node, **({"pretrained": None} if node.built_in else {}))
+    if not isinstance(model, chainer.Link):
+        raise UserError(f"{node.place}: must build a chainer.Link, not a {type(model).__name__}")
+    if hasattr(model, "use_preset"):
+        model.use_preset("evaluate")
+    if not hasattr(model, "lowest_score"):  # A user's model is scored at the threshold it has now.
+        model.lowest_score = getattr(model, "score_thresh", None) or 0
+    return model
+
+
+def build_train_chain(config: Config, context: Context) -> chainer.Link:
+    model = context.model
+    assert model is not None
+    node = config.get("train_chain")
+    family = family_of(model)
+    suited = family and family.default_chain(model)
+    if isinstance(model, Classifier):
+        suited = ClassifierTrainChain
+        for split, dataset in () if model.multi_label else context.datasets.items():
+            require_one_class_each(dataset, f"data.{split}")
+    others = {chain for family in FAMILIES for chain in family.default_chains.values()} - {suited}
+    if suited and node and node.entry.target in others:
+        if node.place.origin.folder not in {file.parent for file in bundled_configs().values()}:
+            raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
+        node = config["train_chain"] = None  # It came with a model that has been replaced.
+    if node:
+        chain = context.build(node)
+        held = set(map(id, chain.params())) if isinstance(chain, chainer.Link) else set()
+        if not held >= set(map(id, model.params())):
+            raise UserError(
+                f"{config.where('train_chain')}: must be a chainer.Chain that takes `$model` and "
+                "registers it within init_scope()"
+            )
+        return chain
+    if suited:
+        return suited(model, comm=context.comm)
+    raise UserError(
+        f"{config.where('model')}: {type(model).__name__} is not a built-in detector, "
+        "so the config needs a `train_chain` that computes its loss"
+    )
+
+
+def load_initial_weights(
+    config: Config, model: chainer.Link, label_names: Sequence[str], download: bool
+) -> None:
+    """`weights` takes the place of a built-in model's `pretrained`."""
+    key = "weights" if config.get("weights") else "model"
+    source = config["model"].get("pretrained") if config["model"].built_in else None
+    try:
+        if key == "weights":
+            _start_from(StoredRun.open(Path(config["weights"])), model, label_names)
+        elif source and download:
+            model.load_pretrained(source, label_names)
+        elif source:
+            model.check_pretrained(source)
+        elif any(isinstance(link, Backbone) and link.needs_weights for link in model.links()):
+            logger.warning("model.pretrained is null, but this backbone cannot learn by itself.")
+    except UserError as error:
+        raise UserError(f"{config.where(key)}: {error}") from error
+
+
+def stored_start(config: Config) -> StoredRun | None:
+    """Open the run or the NPZ file that a new run starts from, if it starts from one."""
+    pretrained = config["model"].get("pretrained") if config["model"].built_in else None
+    key, source = ("weights", config["weights"]) if config.get("weights") else ("model", pretrained)
+    if key == "model" and not (source and Path(source).is_file() and is_npz(Path(source))):
+        return None
+    try:
+        return StoredRun.open(Path(str(source)))
+    except UserError as error:
+        raise UserError(f"{config.where(key)}: {error}") from error
+
+
+def _start_from(stored: StoredRun, model: chainer.Link, label_names: Sequence[str]) -> None:
+    arrays, theirs = stored.arrays, stored.label_names
+    try:
+        fit = load_what_fits(model, arrays, _weight_layout(model), theirs, label_names)
+    except UserError as error:
+        raise UserError(f"{stored.file}: {error}") from None
+    unnamed = "" if theirs else "\n  the file has no class names, so classes go by position"
+    logger.info(f"weights: {stored.file}: {fit.describe()}{unnamed}")
+
+
+def _weight_layout(model: chainer.Link) -> WeightLayout:
+    if isinstance(model, DetectorModel):
+        return model.weight_layout
+    return WeightLayout(class_rows=tuple(rows for f in FAMILIES for rows in f.class_rows))

@@ -1,0 +1,364 @@
+"""The ways in which tools lay out an export, and the dataset nodes that read each."""
+
+import contextlib
+import html
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import webencodings
+
+from chainer_det.data.discovery.folders import (
+    N_SAMPLED,
+    SPLIT_WORD,
+    TABLES,
+    UNKNOWN,
+    YOLO_DESCRIPTION,
+    Folder,
+    first_image,
+    format_of,
+    head,
+    split_in,
+)
+from chainer_det.data.formats.cvat import MAX_MEGABYTES
+from chainer_det.data.formats.parsing.finding_files import fold
+from chainer_det.data.formats.voc import IMAGE_FOLDERS
+from chainer_det.data.formats.yolo import images_in, is_image_list, label_folders
+from chainer_det.data.formats.yolo_description import (
+    CLASS_LISTS,
+    DESCRIPTIONS,
+    Description,
+    all_images,
+    class_list_in,
+)
+from chainer_det.data.validation.problems import Problems
+from chainer_det.errors import UserError
+from chainer_det.files import read_bytes
+from chainer_det.outputs import MANIFEST
+
+Node = dict[str, str]
+Export = dict[str, list[Node]]  # By split.
+
+WHOLE = "whole"  # The only split of an export that is not divided.
+ANNOTATION_FOLDERS = ("annotations", "annotation", "xml", "xmls", "labels", "ann", "json")
+_FILE_FORMATS = {".json": "COCO", ".xml": "CVAT", **dict.fromkeys(TABLES, "CSV")}
+FOLDER_FORMATS = ("VOC", "LabelMe")  # These have a file for each image.
+
+logger = logging.getLogger(__package__)
+
+
+def find_exports(path: Path) -> list[Export]:
+    """Every reading of a folder or a file. A folder is searched at most a few levels deep."""
+    if path.is_dir():
+        folder = Folder(path)
+        return _in_folder(folder) or _part_of_yolo(path) or _further_down(folder, 2)
+    suffix, kind = path.suffix.lower(), format_of(path)
+    if kind in FOLDER_FORMATS:
+        raise UserError(f"{path} is the {kind} file of one image; give its folder")
+    if suffix in _FILE_FORMATS:  # If it is something else, the reader says so.
+        return [file_export(_FILE_FORMATS[suffix], path, Folder(root_of(path)))]
+    if suffix in (".yaml", ".yml", ".data") or is_class_list(path):
+        return [_yolo_export(path)]
+    if suffix == ".txt" and fold(path.parent.parent.name) == "imagesets":
+        return [{WHOLE: [{"type": "VOC", "root": str(path.parents[2]), "split": path.stem}]}]
+    return _part_of_yolo(path) or _list_of_images(path)
+
+
+def is_class_list(path: Path) -> bool:
+    return path.suffix.lower() == ".names" or fold(path.name) in CLASS_LISTS
+
+
+def root_of(file: Path) -> Path:
+    """Returns the folder of the export that an annotation file belongs to."""
+    return file.parent.parent if fold(file.parent.name) in ANNOTATION_FOLDERS else file.parent
+
+
+def yolo_description_in(folder: Path) -> Path | None:
+    """Returns the file in this folder that names YOLO's classes."""
+    return next(iter(_yolo_descriptions(Folder(folder))), None) or class_list_in(folder)
+
+
+def _list_of_images(path: Path) -> list[Export]:
+    """Reads a text file that lists some of a YOLO or VOC dataset's images."""
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return []
+    found: list[Node] = []
+    for folder in path.parents[:2]:
+        for export in _in_folder(Folder(folder), with_splits=False):
+            node = next(iter(export.values()))[0]
+            if node["type"] == "YOLO" and is_image_list(path):
+                found.append({"type": "YOLO", "data": node["data"], "images": str(path)})
+            elif node["type"] == "VOC" and node["root"] == str(folder):
+                found.append(node | {"split": str(path.relative_to(folder))})
+        if found:
+            return [{WHOLE: [node]} for node in found]
+    return []
+
+
+def why_no_export(path: Path) -> str:
+    """The rest of a sentence about a path in which nothing was found."""
+    if not path.is_dir():
+        return (
+            "is not an annotation file, nor a folder, nor a list of YOLO or VOC images. "
+            "Unpack an archive first."
+        )
+    folder = Folder(path)
+    if _has_yolo_labels(folder):
+        return "has YOLO's label files, but needs one data.yaml or classes.txt for their classes."
+    places = (folder, *folder.named(*ANNOTATION_FOLDERS))
+    files = [f for place in places for f in place.files.get(UNKNOWN, [])]
+    if files := [file for file in files if file.suffix.lower() in _FILE_FORMATS]:
+        advice = f"{files[0]} is damaged or of another format; give that file to see which."
+    else:
+        advice = "Give the export's own folder, or a node: 'data.train={type: VOC, root: DIR}'"
+    return f"holds no COCO, VOC, YOLO, CSV, LabelMe or CVAT annotations. {advice}"
+
+
+def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:
+    found = [*_yolo(folder), *_file_for_each_image(folder), *_file_for_all_images(folder)]
+    # `predict` lists classes that it did not find too. Others' lists may be a tool's stock one.
+    class_list = folder.path / "classes.txt"
+    if os.path.isfile(class_list) and os.path.isfile(folder.path / MANIFEST):
+        for node in (node for export in found for nodes in export.values() for node in nodes):
+            if node["type"] in (*FOLDER_FORMATS, "CSV"):
+                node["class_list"] = str(class_list)
+    if not with_splits:
+        return found
+    divided = {_type_of(export) for export in found if WHOLE not in export}
+    parts = []
+    for split, sub in folder.divisions():
+        for export in _in_folder(sub, with_splits=False):
+            if len(export) == 1 and _type_of(export) not in divided:
+                parts += [(split, sub.path.name, nodes) for nodes in export.values()]
+    return _prefer_divided([*found, *_gather(parts)])
+
+
+def _further_down(folder: Folder, depth: int) -> list[Export]:
+    """An archive unpacks into a folder of its own, and people label a folder at a time."""
+    if not depth:
+        return []
+    found = [e for sub in folder.subfolders[:N_SAMPLED] for e in _in_folder(sub)]
+    for kind in FOLDER_FORMATS:
+        flat = [{WHOLE: [{"type": kind, "root": str(sub.path)}]} for sub in folder.subfolders]
+        if len(found) > 1 and all(export in flat for export in found):
+            return [{WHOLE: [{"type": kind, "root": str(folder.path)}]}]
+    if not found and len(folder.subfolders) == 1:
+        return _further_down(folder.subfolders[0], depth - 1)
+    return found
+
+
+def _type_of(export: Export) -> str:
+    return next(iter(export.values()))[0]["type"]
+
+
+def _gather(parts: Iterable[tuple[str, str, list[Node]]]) -> list[Export]:
+    """Join parts, each with its split and the name that told it, into exports of one format.
+
+    Where a split comes twice, those go together whose names differ only in the split.
+    """
+    by_type: dict[str, list[tuple[str, str, list[Node]]]] = {}
+    for part in parts:
+        by_type.setdefault(part[2][0]["type"], []).append(part)
+    exports: list[Export] = []
+    for group in by_type.values():
+        repeats = len({split for split, _, _ in group}) < len(group)
+        alike: dict[str, Export] = {}
+        for split, name, nodes in group:
+            export = alike.setdefault(SPLIT_WORD.sub("", name.lower()) if repeats else "", {})
+            if split in export:
+                exports.append({split: nodes})
+            else:
+                export[split] = nodes
+        exports += alike.values()
+    return list(map(_without_trainval, exports))
+
+
+def _without_trainval(export: Export) -> Export:
+    """`trainval` holds the validation images too, so it serves only if there is no `train`."""
+    rest = {split: nodes for split, nodes in export.items() if split != "trainval"}
+    if "trainval" in export and "train" not in export:
+        rest.pop("valid", None)
+        return {"train": export["trainval"], **rest}
+    return rest
+
+
+def _prefer_divided(exports: list[Export]) -> list[Export]:
+    """Beside its own splits, an undivided dataset is what they were made from."""
+    divided = {_type_of(export) for export in exports if "train" in export}
+    return [e for e in exports if WHOLE not in e or _type_of(e) not in divided]
+
+
+def _yolo(folder: Folder) -> list[Export]:
+    if files := _yolo_descriptions(folder):
+        return list(map(_yolo_export, files))
+    # Other formats come with lists of classes too.
+    if _has_yolo_labels(folder):
+        with contextlib.suppress(UserError):
+            return [_yolo_export(folder.path)]
+    return []
+
+
+def _yolo_descriptions(folder: Folder) -> list[Path]:
+    files = folder.files.get(YOLO_DESCRIPTION, [])
+    usual = [file for name in DESCRIPTIONS for file in files if fold(file.name) == name]
+    return usual[:1] or files
+
+
+def _has_yolo_labels(folder: Folder) -> bool:
+    below = folder.named("labels", "images", "train", "val", "valid", "test")
+    return "YOLO" in folder.files or any(sub.holds("YOLO") for sub in below)
+
+
+def _yolo_export(data: Path) -> Export:
+    description = Description(data)
+    export: Export = {}
+    seen = []
+    if not any(_entries(description, key) for key in description.splits()):
+        images = all_images(description.folder)
+        if _is_labelled(images) and not Folder(images).split_folders():
+            logger.warning(f"{description.path}: none of its paths is there, so {images} is read.")
+            return {WHOLE: [{"type": "YOLO", "data": str(data), "images": str(images)}]}
+    for key in description.splits():
+        split = split_in(key) or key
+        entries = _entries(description, key)
+        # Roboflow lists all three splits, whether it exports them or not.
+        if split != "train" and not entries:
+            logger.warning(f"{description.path}: `{key}` is passed over, as its path is not there.")
+        elif split != "train" and not any(_has_images(entry, description) for entry in entries):
+            logger.warning(f"{description.path}: `{key}` is passed over, as it has no images.")
+        elif split == "test" and not any(map(_is_labelled, entries)):
+            logger.warning(f"{description.path}: `{key}` is passed over, as it has no labels.")
+        elif entries not in seen:  # `val` is required, so people repeat `train` there.
+            export.setdefault(split, [{"type": "YOLO", "data": str(data), "split": key}])
+        seen.append(entries)
+    if export.keys() <= {"train"}:
+        return {WHOLE: [{"type": "YOLO", "data": str(data)}]}
+    return export
+
+
+def _entries(description: Description, key: str) -> list[Path]:
+    try:
+        return description.entries(key, Problems())
+    except UserError:
+        return []
+
+
+def _has_images(entry: Path, description: Description) -> bool:
+    if entry.is_dir():
+        return bool(images_in(entry, description.path, Problems()))
+    return bool((head(entry) or "").strip())
+
+
+def _is_labelled(entry: Path) -> bool:
+    """A list of images is taken to be."""
+    places = [*label_folders(entry), *label_folders(entry.resolve())]
+    return not entry.is_dir() or any(Folder(place).holds("YOLO") for place in places)
+
+
+def _part_of_yolo(path: Path) -> list[Export]:
+    """A split's folder or list, whose description lies further up."""
+    for parent in path.parents[:2]:
+        for file in Folder(parent).files.get(YOLO_DESCRIPTION, []):
+            with contextlib.suppress(UserError):
+                description = Description(file)
+                for key in description.splits():
+                    if _entries(description, key) in ([path], [path / "images"]):
+                        return [{WHOLE: [{"type": "YOLO", "data": str(file), "split": key}]}]
+    return []
+
+
+def _file_for_each_image(folder: Folder) -> Iterator[Export]:
+    images = folder.named(*IMAGE_FOLDERS)
+    for kind in FOLDER_FORMATS:
+        places = [f for f in folder.named(*ANNOTATION_FOLDERS) if f.holds(kind)]
+        places += [folder] if kind in folder.files else [f for f in images if f.holds(kind)]
+        if not places:
+            continue
+        place = places[0]
+        if kind == "VOC" and (listed := _voc_lists(folder)):
+            yield listed
+            continue
+        apart = images if place not in images else []
+        parts = []
+        for split, sub in place.divisions() if place is not folder else ():
+            if sub.holds(kind):
+                same_name = [f for parent in apart for f in parent.named(sub.path.name)]
+                parts.append((split, sub.path.name, [_folder_node(kind, sub, same_name + apart)]))
+        # VOC's reader knows the usual folders itself.
+        root, apart = (folder, []) if kind == "VOC" else (place, apart)
+        yield from _gather(parts) or [{WHOLE: [_folder_node(kind, root, apart)]}]
+
+
+def _folder_node(kind: str, root: Folder, images: list[Folder]) -> Node:
+    node = {"type": kind, "root": str(root.path)}
+    return {**node, "images": str(images[0].path)} if images else node
+
+
+def _voc_lists(root: Folder) -> Export:
+    sets = root.named("ImageSets")
+    for folder in (*(main for f in sets for main in f.named("Main")), *sets, root):
+        export: Export = {}
+        for name in ("train", "trainval", "val", "valid", "validation", "test"):
+            spellings = (name, name.title(), f"{name}_list")
+            found = (s for s in spellings if (head(folder.path / f"{s}.txt") or "").strip())
+            if spelling := next(found, None):
+                node = {"type": "VOC", "root": str(root.path), "split": spelling}
+                export.setdefault(split_in(name) or name, [node])
+        if export:
+            return _without_trainval(export)
+    return {}
+
+
+def _file_for_all_images(folder: Folder) -> list[Export]:
+    whole, parts = [], []
+    for kind in dict.fromkeys(_FILE_FORMATS.values()):
+        places = (folder, *folder.named(*ANNOTATION_FOLDERS))
+        files = [file for place in places for file in place.files.get(kind, [])]
+        # COCO's own folder has captions and keypoints too.
+        for file in [file for file in files if file.name.startswith("instances")] or files:
+            export, split = file_export(kind, file, folder), split_in(file.stem)
+            if split and WHOLE in export:
+                parts.append((split, file.name, export[WHOLE]))
+            else:
+                whole.append(export)
+    return _prefer_divided([*whole, *_gather(parts)])
+
+
+def file_export(kind: str, file: Path, root: Folder) -> Export:
+    node = {"type": kind, "annotations": str(file), "images": str(_images_of(file, root))}
+    export: Export = {}
+    for subset in _cvat_subsets(file) if kind == "CVAT" else ():
+        export.setdefault(split_of(subset), []).append({**node, "subset": subset})
+    return export if len(export) > 1 else {WHOLE: [node]}
+
+
+def split_of(name: str) -> str:
+    """Returns the split for images that are in no other: `train`, unless the name says."""
+    split = split_in(name)
+    return split if split in ("valid", "test") else "train"
+
+
+def _cvat_subsets(file: Path) -> list[str]:
+    """Returns the subsets of a project, if every image has one."""
+    text = webencodings.decode(read_bytes(file, MAX_MEGABYTES), "utf-8", errors="replace")[0]
+    found = re.findall(r"""<image\s(?:[^<>]*?\bsubset=(["'])(.*?)\1)?""", text)
+    subsets = list(dict.fromkeys(html.unescape(subset).strip() for _, subset in found))
+    return subsets if all(subsets) else []
+
+
+def _images_of(file: Path, root: Folder) -> Path:
+    """The likeliest folder that has the file's first image, or else the likeliest."""
+    general = root.named(*IMAGE_FOLDERS)
+    # `instances_train2017.json` describes `train2017`, or else `train`.
+    names = (file.stem, file.stem.partition("_")[2])
+    own = [f for place in (*general, root) for f in place.named(*names)]
+    split = split_in(file.stem)
+    own += [f for place in (*general, root) for s, f in place.split_folders() if s == split]
+    own = [inner for f in own for inner in (*f.named(*IMAGE_FOLDERS), f)]
+    likely = [folder.path for folder in (*own, *general, root)]
+    name = (first_image(file) or "").replace("\\", "/")
+    # A name with a folder in it most often starts at the file.
+    tries = [file.parent, *likely] if "/" in name else [*likely, file.parent]
+    return next((folder for folder in tries if os.path.isfile(folder / name)), likely[0])

@@ -1,0 +1,64 @@
+"""COCO: one JSON file for all images."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from chainer_det.inference.sinks.base import DatasetWriter, Labelled
+
+_FILE = "instances_default.json"  # Datumaro takes the task and the subset from this name.
+
+
+class COCOWriter(DatasetWriter):
+    """Images have the ids of `detections.json`. Categories count from 1, as CVAT needs."""
+
+    annotations = "annotations"
+
+    def _descriptions(self, label_names: Sequence[str]) -> dict[str, str]:
+        return {}
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        self._n_images = self._n_boxes = 0
+        categories = [
+            {"id": id, "name": name, "supercategory": ""}
+            for id, name in enumerate(self._label_names, 1)
+        ]
+        # The boxes wait on the disk until the list of images is complete.
+        with (
+            self._outputs.stage(self._folder / self.annotations / _FILE) as self._file,
+            tempfile.TemporaryFile(dir=self._folder) as self._boxes,
+        ):
+            self._file.write(b'{"info": {}, "licenses": [],\n"images": [')
+            yield
+            self._file.write(b'\n],\n"categories": %b,\n' % msgspec.json.encode(categories))
+            self._file.write(b'"annotations": [')
+            self._boxes.seek(0)
+            shutil.copyfileobj(self._boxes, self._file)
+            self._file.write(b"\n]}\n")
+
+    def _write(self, image: Labelled) -> None:
+        id, (height, width) = self._n_images, image.size
+        entry = {"id": id, "file_name": image.name, "width": width, "height": height}
+        self._file.write(_line(entry, self._n_images))
+        self._n_images += 1
+        for box in image.boxes:
+            left, top, right, bottom = box.xyxy
+            annotation = {
+                "id": self._n_boxes + 1,
+                "image_id": id,
+                "category_id": box.label + 1,
+                "bbox": [left, top, round(right - left, 3), round(bottom - top, 3)],
+                "area": round((right - left) * (bottom - top), 3),
+                "iscrowd": 0,
+                "segmentation": [],
+            }
+            self._boxes.write(_line(annotation, self._n_boxes))
+            self._n_boxes += 1
+
+
+def _line(entry: object, position: int) -> bytes:
+    return (b",\n" if position else b"\n") + msgspec.json.encode(entry)

@@ -1,0 +1,194 @@
+"""What `check` finds out about a config's data before any training."""
+
+import math
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+from chainer import Link
+from chainer.training import Trainer
+
+from chainer_det.config.components import Component, parameters_of
+from chainer_det.data.augment.scene import Scene
+from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.data.loading.loader import Loader
+from chainer_det.data.masks.label_maps import with_masks
+from chainer_det.data.tiles import Tiles
+from chainer_det.data.validation.problems import Problem
+from chainer_det.drawing.boxes import draw_boxes, encode_picture
+from chainer_det.drawing.curves import plot_curves
+from chainer_det.drawing.masks import overlay
+from chainer_det.kernels.cpu.boxes import best_overlaps
+from chainer_det.models.advice import BoxesAtInput, Misfit
+from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.train_chain import TrainChain
+from chainer_det.outputs import Outputs
+from chainer_det.registry import family_of
+from chainer_det.runtime.progress import progress
+from chainer_det.runtime.streams import stream
+from chainer_det.structures.boxes import Array, Size, box_areas
+from chainer_det.structures.samples import VOID
+from chainer_det.training.timing.schedules import Setting, settings_of
+from chainer_det.training.timing.timeline import Timeline
+from chainer_det.training.update.step_size import step_size_name
+
+MATCH_IOU = 0.5
+MAX_IMAGES_MATCHED = 500
+N_PREVIEWS = 12
+
+
+class MaskReport(TypedDict):
+    images: int  # That have a mask.
+    pixels: dict[str, int]  # By class name, the background first.
+    void_pixels: int
+
+
+class SplitReport(TypedDict):
+    """A dataset that has no boxes reports only its length."""
+
+    images: int
+    boxes: NotRequired[dict[str, int]]  # By class name.
+    images_without_boxes: NotRequired[int]
+    box_sides: NotRequired[dict[str, float]]  # Quantiles of the square root of the area.
+    problems: NotRequired[list[dict[str, Any]]]  # The fields of each `Problem`.
+    masks: NotRequired[MaskReport]
+
+
+class FitReport(TypedDict):
+    """How well the training boxes suit the model."""
+
+    unmatched_share: float | None  # Of boxes that no anchor overlaps well, if there are anchors.
+    advice: str | None
+    too_dense: str | None  # Says so if an image has more boxes than the model can report.
+
+
+def describe_split(
+    dataset: Dataset, problems: list[Problem], label_names: Sequence[str] = ()
+) -> SplitReport:
+    report: SplitReport = {"images": len(dataset)}
+    if isinstance(dataset, DetectionDataset):
+        report = _describe_boxes(dataset, problems)
+    if masked := with_masks(dataset, label_names):
+        report["masks"] = _describe_masks(masked)
+    return report
+
+
+def _describe_masks(dataset: DetectionDataset) -> MaskReport:
+    counts, n_images = np.zeros(1 + len(dataset.mask_names), np.int64), 0
+    for i in progress(range(len(dataset)), "Counting pixels"):
+        if (mask := dataset.mask(i)) is not None:
+            counts += np.bincount(mask.ravel() - VOID, minlength=len(counts))
+            n_images += 1
+    n_void, *n_pixels = counts.tolist()
+    # Without names, only the values that occur are worth listing.
+    named = zip(dataset.mask_names, n_pixels)
+    pixels = {name: count for name, count in named if count or not name.isdecimal()}
+    return {"images": n_images, "pixels": pixels, "void_pixels": n_void}
+
+
+def _describe_boxes(dataset: DetectionDataset, problems: list[Problem]) -> SplitReport:
+    usable = [dataset.usable_boxes(i) for i in progress(range(len(dataset)), "Counting")]
+    bbox, label = map(np.concatenate, zip(*usable))
+    counts = np.bincount(label, minlength=len(dataset.label_names))
+    sides = np.sqrt(box_areas(bbox))
+    quantiles = np.quantile(sides, (0, 0.05, 0.5, 0.95, 1)).tolist() if len(sides) else []
+    return {
+        "images": len(dataset),
+        "boxes": dict(zip(dataset.label_names, counts.tolist())),
+        "images_without_boxes": sum(not len(label) for _, label in usable),
+        "box_sides": {
+            k: round(v, 1) for k, v in zip(("min", "p5", "median", "p95", "max"), quantiles)
+        },
+        "problems": [vars(problem) for problem in problems],
+    }
+
+
+def describe_fit(
+    dataset: DetectionDataset,
+    chain: TrainChain,
+    node: Component,
+    fitted: Collection[str],
+    tiles: Tiles | None,
+) -> FitReport:
+    """`node` is the config's model, and `fitted` names its settings that `auto` chose."""
+    indices = np.unique(np.linspace(0, len(dataset) - 1, MAX_IMAGES_MATCHED).astype(int)).tolist()
+    by_size, areas = defaultdict(list), []
+    for i in indices:
+        size, bbox = dataset.record(i).size, dataset.usable_boxes(i)[0]
+        if tiles:  # Each box is taken to lie at the centre of a tile.
+            size = (min(size[0], tiles.size), min(size[1], tiles.size))
+            bbox = bbox + np.tile((size - bbox[:, :2] - bbox[:, 2:]) / 2, 2)
+        input_size = chain.encoder.input_size(size)
+        by_size[input_size].append(bbox * np.tile(np.divide(input_size, size), 2))
+        areas.append(size[0] * size[1])
+    at_input = {size: np.vstack(parts).astype(np.float32) for size, parts in by_size.items()}
+    bbox, misfits = np.vstack(list(at_input.values())), _count_misfits(at_input, chain)
+    share = None if misfits is None else misfits.total() / max(len(bbox), 1)
+    misfit = misfits.most_common(1)[0][0] if misfits and share and share > 0.1 else None
+    defaults = {name: p.default for name, p in parameters_of(node.entry.target).items()}
+    family, advice = family_of(chain.model), None
+    if family and len(bbox):
+        side, adjustable = math.sqrt(np.median(areas)), defaults.keys() - set(fitted)
+        boxes = BoxesAtInput(bbox[:, 2:] - bbox[:, :2], side, misfit, adjustable)
+        advice = family.advise((defaults | node) if node.built_in else {}, boxes)
+    too_dense = None if tiles else _density_warning(dataset, chain.model, node)
+    return {"unmatched_share": share, "advice": advice, "too_dense": too_dense}
+
+
+def _count_misfits(boxes: Mapping[Size, Array], chain: TrainChain) -> Counter[Misfit] | None:
+    """`boxes` are by input size. None if the model has no anchors."""
+    misfits = Counter[Misfit]()
+    for input_size, bbox in progress(boxes.items(), "Matching anchors"):
+        if (anchors := chain.anchors(input_size)) is None:
+            return None
+        anchors = anchors.astype(np.float32)
+        areas = box_areas(bbox[best_overlaps(bbox, anchors)[1] < MATCH_IOU])
+        small, large = areas < box_areas(anchors).min(), areas > box_areas(anchors).max()
+        misfits["small"] += int(small.sum())
+        misfits["large"] += int(large.sum())
+        misfits["shape"] += int((~small & ~large).sum())
+    return misfits
+
+
+def _density_warning(dataset: DetectionDataset, model: Link, node: Component) -> str | None:
+    limit = model.detection_limit() if isinstance(model, DetectorModel) else None
+    most = max(len(dataset.usable_boxes(i)[0]) for i in range(len(dataset)))
+    if limit is None or most <= limit:
+        return None
+    mend = f"model.max_detections={2 * most}" if node.takes("max_detections") else "`tiles`"
+    return f"An image has {most} boxes, but the model stops at {limit} detections: set {mend}."
+
+
+def write_previews(loader: Loader, folder: Path, outputs: Outputs) -> None:
+    """Training images as annotated and as augmented, with their boxes and masks."""
+    dataset, encoder = loader.dataset, loader.pipeline.encoder
+    assert isinstance(dataset, DetectionDataset)
+    for i in np.unique(np.linspace(0, len(dataset) - 1, N_PREVIEWS).astype(int)).tolist():
+        rng = stream(loader.order.seed, "sample", 0, i)
+        scene = Scene.of(loader.pipeline.augmented(i, rng))
+        size = encoder.input_size(scene.size) if encoder else scene.size
+        for kind, sample in (("raw", dataset.sample(i)), ("augmented", scene.render(size))):
+            path = outputs.claim_free_name(folder / f"{i:06}_{kind}.png")
+            pixels = overlay(sample.image, sample.mask)
+            picture = draw_boxes(pixels, sample.bbox, sample.label, dataset.label_names)
+            outputs.write(path, encode_picture(picture, path.suffix), sync=False)
+
+
+def plot_schedules(trainer: Trainer, folder: Path, outputs: Outputs) -> None:
+    """`lr.png`, and a plot for each other setting that follows a schedule."""
+    optimizer, timeline = trainer.updater.get_optimizer("main"), Timeline.of(trainer)
+    step_size = step_size_name(optimizer)
+    settings = {step_size: Setting(optimizer, step_size)} if step_size else {}
+    length = timeline.length if trainer.stop_trigger.is_bounded else 10_000
+    iterations = np.unique(np.linspace(0, length - 1, 2000).astype(int)).tolist()
+    for name, setting in (settings | settings_of(optimizer)).items():
+        name = "lr" if name == step_size else name
+        curve = [(t + 1, setting.value(timeline, t)) for t in iterations]
+        path = outputs.claim_free_name(folder / f"{name}.png")
+        with tempfile.TemporaryDirectory() as scratch:
+            plot = Path(scratch, "plot.png")
+            plot_curves({name: curve}, "iteration", plot)
+            outputs.write(path, plot.read_bytes(), sync=False)

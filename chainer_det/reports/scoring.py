@@ -1,0 +1,256 @@
+"""Scores a run, or a file of detections, on a config's data."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from chainer_det.builder.context import Context
+from chainer_det.builder.datasets import build_data
+from chainer_det.builder.extensions import chain_evaluator
+from chainer_det.builder.model import build_train_chain
+from chainer_det.builder.recall import guard_for
+from chainer_det.config.checker import check
+from chainer_det.config.components import components_in
+from chainer_det.config.tree import Origin, Place, Section
+from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.data.discovery.nodes import spell_out
+from chainer_det.data.masks.label_maps import with_masks
+from chainer_det.data.separation import SEEN, TRAINED_ON
+from chainer_det.data.splits import SPLITS, Splits, absent_classes
+from chainer_det.errors import UserError
+from chainer_det.inference.detector import Detector, open_detector, run_folder, saved_tree
+from chainer_det.metrics.evaluation import BoxEvaluation, KeptMasks
+from chainer_det.metrics.segmentation import MaskEvaluation
+from chainer_det.models.classifier.network import Classifier
+from chainer_det.models.detector_model import DetectorModel
+from chainer_det.registry import SLOTS
+from chainer_det.reports.advice import advise
+from chainer_det.reports.reading_results import read_results
+from chainer_det.reports.scores import ScoredRun, Scores, score_boxes, score_masks
+from chainer_det.runs import stored_run
+from chainer_det.runs.folder import LAST_WEIGHTS, read_info
+from chainer_det.runs.stored_run import StoredRun
+from chainer_det.runtime.world import Alone, Communicator
+from chainer_det.schema import Config, Keys, load_config
+from chainer_det.structures.boxes import Size
+from chainer_det.training.evaluators.base import run_evaluations
+
+N_MASKS_SHOWN = 6
+_UNUSED_DATA = {"type": "Shapes"}  # Stands in for `data.train`, which is a required key.
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(
+    run: str | Path,
+    split: str = "valid",
+    weights: str | Path = "last",
+    overrides: Iterable[str] = (),
+) -> Scores | None:
+    """What `chainer-det eval --json` prints. Under MPI, ranks other than 0 get None.
+
+    `run` is a run folder or a config. `split` is "valid", "test" or "train", `weights` is "last",
+    "best" or a file, and `overrides` are texts such as "data.valid.split=test".
+    """
+    if split not in SPLITS:
+        raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
+    if isinstance(overrides, str | Mapping):
+        raise UserError(f"overrides must be a list of 'KEY=VALUE' texts, not {overrides!r}")
+    overrides = list(overrides)
+    scored, detector = score_run(run, overrides, weights, split)
+    if scored is None:
+        return None
+    keep_threshold(scored, detector, split, overrides)
+    return scored.scores | scored.facts
+
+
+def score_run(
+    source: str | Path,
+    overrides: Sequence[str],
+    weights: str | Path,
+    split: str,
+    insize: int | Size | None = None,
+) -> tuple[ScoredRun | None, Detector]:
+    """Only rank 0 gets the scores. A model without `predict` gets its train chain's values."""
+    source = Path(source)
+    tree = saved_tree(source, overrides)
+    if tree["data"].get("path"):
+        tree["data"] = spell_out(tree["data"], Place().child(tree, "data"))
+    _take_new_data_whole(tree["data"], overrides, split)
+    # A copy, since opening the detector may need the training data to settle `auto`.
+    context = Context.for_config(_with_only(split, copy.deepcopy(tree), source))
+    comm = context.comm
+    detector = open_detector(source, tree, weights, comm, insize)
+    detector.use_preset("evaluate")
+    config = _with_only(split, tree, source)
+    if config["data"]["as_is"] and detector.predictor:
+        config["data"] |= {"as_is": False, "classes": detector.label_names}
+    guard = guard_for(config["data"], detector.stored, is_own_data=True, trains=False)
+    splits = build_data(config, comm, detector.label_names, guard)
+    for problem in splits.problems.get(split, ()):
+        if problem.kind in (SEEN, TRAINED_ON):
+            logger.warning(f"data.{split}: {problem}")
+    scored = _score(config, detector, splits.datasets[split], context, source, split)
+    if scored is None or comm.rank != 0:
+        return None, detector
+    scored.facts = _facts(detector.stored, splits, split)
+    return scored, detector
+
+
+def _score(
+    config: Config, detector: Detector, dataset: Dataset, context: Context, source: Path, split: str
+) -> ScoredRun | None:
+    if detector.predictor is None or isinstance(detector.model, Classifier):
+        scored = ScoredRun(_chain_values(config, detector, dataset, context))
+        if detector.predictor and isinstance(dataset, DetectionDataset):
+            scored.dataset = dataset  # So it gets a report.
+        return scored
+    if not isinstance(dataset, DetectionDataset):
+        return _score_label_maps(config, detector, dataset, context)
+    found = _score_predictions(config, detector, dataset, context.comm)
+    if found and found.boxes:
+        if len(dataset.category_ids) != len(dataset.label_names):
+            found.boxes.category_ids = detector.category_ids
+        if (run := run_folder(source)) and not read_info(run)["label_names"]:
+            classes = found.scores["classes"]
+            found.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
+        found.scores["advice"] = advise(found.scores, split)
+    return found
+
+
+def keep_threshold(
+    scored: ScoredRun, detector: Detector, split: str, overrides: Iterable[str]
+) -> bool:
+    """Save the best F1's threshold if it is from a run's own validation data and settings.
+
+    Returns whether it was saved.
+    """
+    best = scored.scores.get("best_f1")
+    is_own = split == "valid" and all(text.startswith("device=") for text in overrides)
+    if not (scored.boxes and best and best["f1"] > 0 and is_own):
+        return False
+    detector.thresholds.save_best(best["threshold"])
+    return detector.thresholds.best is not None
+
+
+def _score_label_maps(
+    config: Config, detector: Detector, dataset: Dataset, context: Context
+) -> ScoredRun | None:
+    """For a user's model on data without boxes, which may be pairs of `(img, label_map)`."""
+    nodes = components_in(config.get("extensions"))
+    node = next((n for n in nodes if n["type"] == "SemanticSegmentationEvaluator"), None)
+    values = {} if node else _chain_values(config, detector, dataset, context)
+    scored: ScoredRun | None = ScoredRun(values)
+    names = (node and node.get("label_names")) or config["data"].get("classes") or ()
+    try:
+        if (maps := with_masks(dataset, names)) is not None:
+            scored = _score_predictions(config, detector, maps, context.comm)
+    except UserError as error:
+        if node:
+            raise
+        logger.warning(f"Masks are not scored: {error}")
+    if scored is None or context.comm.rank != 0:
+        return None
+    scored.scores |= values
+    return scored
+
+
+def _score_predictions(
+    config: Config, detector: Detector, dataset: DetectionDataset, comm: Communicator
+) -> ScoredRun | None:
+    boxes, masks = BoxEvaluation(), MaskEvaluation(len(dataset.mask_names), dataset.mask)
+    kept = KeptMasks({i * len(dataset) // N_MASKS_SHOWN for i in range(N_MASKS_SHOWN)})
+    with detector.computing():
+        run_evaluations([boxes, masks, kept], detector.require_predictor(), dataset, comm)
+    if comm.rank != 0:
+        return None
+    scored = ScoredRun({"images": len(dataset)}, dataset, masks=kept.result())
+    # A user's own `predict` gives either boxes or masks.
+    model = detector.model
+    if model.predicts_boxes if isinstance(model, DetectorModel) else not scored.masks:
+        scored.scores, scored.boxes = score_boxes(config, dataset, boxes.result()[1])
+    if mask_scores := masks.result():
+        scored.scores |= score_masks(mask_scores, dataset.mask_names)
+    elif scored.boxes is None:
+        raise UserError("the model predicts only masks, and this data has none; set `masks: true`")
+    return scored
+
+
+def score_file(source: str, overrides: Iterable[str], results: Path, split: str) -> ScoredRun:
+    """`source` is a config or a run folder."""
+    config, run = load_config(source, overrides), run_folder(Path(source))
+    stored = StoredRun.open(run) if run and (run / LAST_WEIGHTS).exists() else None
+    _require_split(config["data"], split, source)
+    config["data"]["as_is"] = False
+    guard = guard_for(config["data"], stored, is_own_data=True, trains=False)
+    dataset = build_data(config, Alone(), guard=guard).datasets[split]
+    if not isinstance(dataset, DetectionDataset):
+        raise UserError(f"data.{split} does not yield (img, bbox, label)")
+    reduced = bool(config["data"].get("classes") or config["data"].get("rename"))
+    scores, boxes = score_boxes(config, dataset, read_results(results, dataset, reduced))
+    return ScoredRun(scores | {"advice": advise(scores, split)}, dataset, boxes)
+
+
+def read_log(source: Path) -> list[dict[str, Any]]:
+    """Empty for a config, and for a run that has not written one."""
+    return stored_run.read_log(run) if (run := run_folder(source)) else []
+
+
+def _facts(stored: StoredRun | None, splits: Splits, split: str) -> Scores:
+    """Say what the scores are of."""
+    left_out = (found.count for found in splits.problems.get(split, ()) if found.kind == SEEN)
+    return {
+        "weights": stored and str(stored.file),
+        "iteration": stored and stored.iteration,
+        "finished": stored and stored.is_finished,
+        "seen_images_left_out": sum(left_out),
+        "classes_without_boxes": absent_classes(splits.datasets[split]),
+    }
+
+
+def _take_new_data_whole(data: Section, overrides: Sequence[str], split: str) -> None:
+    """Nothing is trained, so data that an override brings in needs no Holdout."""
+    keys = {text.partition("=")[0].strip() for text in overrides}
+    node = data.get(split)
+    is_holdout = isinstance(node, dict) and node.get("type") == "Holdout"
+    is_asked_for = any(key.startswith(f"data.{split}") for key in keys)
+    if is_holdout and keys & {"data", "data.path", "data.train"} and not is_asked_for:
+        data.put(split, data["train"], data.origins["train"])
+
+
+def _chain_values(config: Config, detector: Detector, dataset: Dataset, context: Context) -> Scores:
+    context.label_names, context.model = detector.label_names, detector.model
+    context.tiles = detector.tiles
+    context.train_chain = build_train_chain(config, context).to_device(context.device)
+    evaluator = chain_evaluator(config, context, dataset)
+    with detector.computing():
+        return {k: None if math.isnan(v) else v for k, v in evaluator.evaluate().items()}
+
+
+def _require_split(data: Mapping[str, object], split: str, source: object) -> None:
+    if not data.get(split):
+        raise UserError(
+            f"{source} has no data.{split}; name one, as in 'data.{split}={{type: VOC, root: DIR}}'"
+        )
+
+
+def _with_only(split: str, tree: Section, run: Path) -> Config:
+    """Check the config without the parts that are not needed, whose files may be gone."""
+    data = tree["data"]
+    _require_split(data, split, run)
+    holdouts = {
+        n for n in SPLITS if isinstance(data.get(n), dict) and data[n].get("type") == "Holdout"
+    }
+    # Holdouts are cut from the training data, one after the other.
+    needed = {"train", *holdouts} if split in {"train", *holdouts} else {split}
+    if "train" not in needed:
+        data.put("train", _UNUSED_DATA, Origin("unused"))
+    for name in {"valid", "test"} - needed:
+        data.pop(name, None)
+    config = check(tree, Keys, SLOTS, Place("", Origin(str(run))))
+    if "train" not in needed:
+        del config["data"]["train"]
+    return config

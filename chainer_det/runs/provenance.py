@@ -1,0 +1,60 @@
+"""What a weights file or a snapshot says of the training that made it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chainer_det.data.seen import ROW, SeenImages
+from chainer_det.models.weights import npz
+from chainer_det.runs import migrate
+
+READING_KEYS = ("exif", "pixel_range", "alpha", "always_turn_tiff")
+_MAX_NAMES = 60_000  # Bytes. A ZIP comment holds 65,535.
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """It is stored inside the file, so it goes wherever the weights go."""
+
+    label_names: Sequence[str] = ()
+    config: Mapping[str, Any] = field(default_factory=dict)  # See `settings_to_predict`.
+    iteration: int | None = None
+    finished: bool | None = None  # Known only for a run's last weights.
+    threshold: float | None = None
+    seen: SeenImages | None = None
+
+    def to_bytes(self) -> bytes:
+        facts = {**vars(self), "config": migrate.stamped(self.config)}
+        facts["seen"] = self.seen and self.seen.holdouts
+        return json.dumps(facts).encode() + b"\n" + (self.seen.rows.tobytes() if self.seen else b"")
+
+    @classmethod
+    def read(cls, path: Path) -> "Provenance | None":
+        """Return None for a file that has none."""
+        if (attachment := npz.read_attachment(path)) is None:
+            return None
+        text, _, rows = attachment.partition(b"\n")
+        facts = json.loads(text)
+        migrate.upgrade_config(facts["config"], path, is_saved=True)
+        if (holdouts := facts.pop("seen")) is not None:
+            facts["seen"] = SeenImages(np.frombuffer(rows, ROW), holdouts)
+        return cls(**facts)
+
+
+def settings_to_predict(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of a saved config that weights need. It names no file of the user's data."""
+    model = {key: value for key, value in config["model"].items() if key != "pretrained"}
+    data = {key: config["data"][key] for key in READING_KEYS if key in config["data"]}
+    return {"model": model, "tiles": config.get("tiles"), "data": data}
+
+
+def write_weights(path: Path, arrays: npz.Arrays, provenance: Provenance) -> None:
+    npz.require_finite(arrays, path)
+    metadata: dict[str, Any] = {"weights_format": migrate.WEIGHTS_FORMAT}
+    if len(json.dumps(names := list(provenance.label_names))) < _MAX_NAMES:
+        metadata["label_names"] = names
+    npz.write_npz(path, arrays, metadata, provenance.to_bytes())

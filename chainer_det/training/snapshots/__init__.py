@@ -1,0 +1,1 @@
+"""Saves a trainer, and resumes it."""
