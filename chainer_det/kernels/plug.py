@@ -52,6 +52,7 @@ from chainer_det.kernels.cpu.replacements import (
 from chainer_det.kernels.gpu import convolution as gpu_convolution
 from chainer_det.kernels.gpu import layers as gpu_layers
 from chainer_det.kernels.gpu import optimizers as gpu_optimizers
+from chainer_det.kernels.gpu import reductions as gpu_reductions
 from chainer_det.runtime.per_thread import PerThread, SharedChange
 from chainer_det.runtime.threads import parallel_blas, thread_budget
 
@@ -89,6 +90,7 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (Add, "forward", merging.add),
     (MultiAdd, "forward", merging.add),
     (Sum, "forward", merging.channel_sum),
+    (Sum, "forward", gpu_reductions.channel_sum),
     (MaxPoolingND, "forward_cpu", resizing.max_pooling),
     (MaxPoolingNDGrad, "forward_cpu", resizing.max_pooling_gradient),
     (Unpooling2D, "_integer_scale_forward", resizing.upsample),
@@ -99,6 +101,8 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (FixedBatchNormalization, "backward", batch_norm.fixed_batch_norm_backward),
     (GeneralBatchNormalizationImpl, "forward", batch_norm.batch_norm),
     (GeneralBatchNormalizationImpl, "backward", batch_norm.batch_norm_backward),
+    (GeneralBatchNormalizationImpl, "get_mean_and_var", gpu_reductions.mean_and_variance),
+    (GeneralBatchNormalizationImpl, "get_ggamma_and_gbeta", gpu_reductions.batch_norm_gradients),
     (ROIPooling2D, "forward_cpu", detection.roi_max_pool),
     (ROIPooling2D, "backward", detection.roi_max_pool_backward),
     (ROIAverageAlign2D, "forward_cpu", detection.roi_align),

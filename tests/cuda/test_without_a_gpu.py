@@ -29,6 +29,7 @@ on_cudnn_9 = pytest.mark.skipif(cuda._cupy_major < 14, reason="Chainer binds cuD
 # Beside the modules of the functions that a training step applies.
 HELPERS = [
     "chainer_det.kernels.gpu.layers",
+    "chainer_det.kernels.gpu.reductions",
     "chainer.utils.conv",
     "chainer.functions.pooling.roi_pooling_2d",
     "chainer.functions.pooling.roi_average_align_2d",
