@@ -10,7 +10,7 @@ from chainer_det.errors import unsupported_system
 
 if TYPE_CHECKING:
     from chainer_det.builder.trainer import build_trainer
-    from chainer_det.inference.detector import load_detector
+    from chainer_det.inference.loading import load_detector
     from chainer_det.reports.scoring import evaluate
     from chainer_det.schema import load_config
 
@@ -21,7 +21,7 @@ _HOMES = {
     "build_trainer": "chainer_det.builder.trainer",
     "evaluate": "chainer_det.reports.scoring",
     "load_config": "chainer_det.schema",
-    "load_detector": "chainer_det.inference.detector",
+    "load_detector": "chainer_det.inference.loading",
 }
 
 

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from chainer_det.inference.detector import load_detector
+    from chainer_det.inference.loading import load_detector
     from chainer_det.inference.prediction import Prediction
     from chainer_det.inference.prediction_files import find_media, plan_pictures
     from chainer_det.inference.sinks import claim_dataset

@@ -11,7 +11,8 @@ from chainer_det.data import Shapes
 from chainer_det.data.images import to_chw
 from chainer_det.data.tiles import Tiles
 from chainer_det.errors import RunError, UserError, import_extra
-from chainer_det.inference.detector import Detector, open_detector, saved_tree
+from chainer_det.inference.detector import Detector
+from chainer_det.inference.loading import open_detector, saved_tree
 from chainer_det.inference.onnx_model import INPUT, build_onnx
 from chainer_det.inference.thresholds import ThresholdSetting, require_valid
 from chainer_det.onnx.boxes import SCORE_THRESH

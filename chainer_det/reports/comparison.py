@@ -9,7 +9,8 @@ from pathlib import Path
 from chainer_det.config.tree import differing_values, shown
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.errors import listing
-from chainer_det.inference.detector import Detector, saved_tree
+from chainer_det.inference.detector import Detector
+from chainer_det.inference.loading import saved_tree
 from chainer_det.reports.scores import Scores
 from chainer_det.reports.scoring import read_log, score_run
 from chainer_det.structures.boxes import Size

@@ -21,7 +21,8 @@ from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.data.separation import SEEN, TRAINED_ON
 from chainer_det.data.splits import SPLITS, Splits, absent_classes
 from chainer_det.errors import UserError
-from chainer_det.inference.detector import Detector, open_detector, run_folder, saved_tree
+from chainer_det.inference.detector import Detector
+from chainer_det.inference.loading import open_detector, run_folder, saved_tree
 from chainer_det.metrics.evaluation import BoxEvaluation, KeptMasks
 from chainer_det.metrics.segmentation import MaskEvaluation
 from chainer_det.models.classifier.network import Classifier

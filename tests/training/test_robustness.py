@@ -17,9 +17,9 @@ from tensorboardX import record_writer
 
 from chainer_det.drawing.curves import plot_curves
 from chainer_det.errors import RunError, UserError
+from chainer_det.runs.snapshot_files import read_latest
 from chainer_det.runtime.signals import STOP_SIGNALS, StopRequest
 from chainer_det.training.reporting import log_report, reports
-from chainer_det.training.snapshots.saving import read_latest
 from tests import support
 from tests.support import (
     arrays,

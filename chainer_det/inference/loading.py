@@ -1,0 +1,151 @@
+"""Loads a detector from a run folder, or from a config and its weights."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import chainer
+import numpy as np
+
+from chainer_det.builder.context import Context
+from chainer_det.builder.datasets import saved_image_rule
+from chainer_det.builder.model import build_model
+from chainer_det.config.checker import check
+from chainer_det.config.components import components_in
+from chainer_det.config.inheritance import bundled_configs, is_path, with_path
+from chainer_det.config.kinds import NameOrPath
+from chainer_det.config.tree import Place, Section
+from chainer_det.data.tiles import TilesSetting, tiles_from
+from chainer_det.errors import UserError, listing
+from chainer_det.inference.detector import Detector
+from chainer_det.inference.lone_config import complete, fill_in_training_keys
+from chainer_det.inference.thresholds import Thresholds, ThresholdSetting
+from chainer_det.inference.weights import Weights
+from chainer_det.kernels.plug import Kernels, use_kernels, without_random_weights
+from chainer_det.models.detector_model import DetectorModel
+from chainer_det.registry import SLOTS
+from chainer_det.runs.folder import read_info
+from chainer_det.runs.stored_run import saved_config, weights_in
+from chainer_det.runtime import gpu_settings
+from chainer_det.runtime.device import DeviceSetting, select_device, wants_gpu
+from chainer_det.runtime.gpu_settings import GPUSettings
+from chainer_det.runtime.threads import compute_threads
+from chainer_det.runtime.world import Alone, Communicator
+from chainer_det.schema import Model, is_saved_config, load_unchecked
+from chainer_det.structures.boxes import Size
+
+
+def load_detector(
+    run: str | Path,
+    weights: str | Path = "last",
+    device: DeviceSetting = "auto",
+    tile: int | None = None,
+    insize: int | Size | None = None,
+) -> Detector:
+    """The detector of a run folder, with its "last" or "best" weights or those of a file.
+
+    `run` may also be a config, whose weights are `weights`, or else its own `pretrained`.
+    `tile` replaces the side of the run's tiles, and 0 turns them off. `insize` replaces the size of
+    the network's input.
+    """
+    overrides = [f"device={device}"]
+    if tile is not None:
+        overrides.append(f"tiles={tile or 'null'}")
+    return open_detector(Path(run), saved_tree(Path(run), overrides), weights, Alone(), insize)
+
+
+def run_folder(source: Path) -> Path | None:
+    """The run folder that `source` is, or whose config it is. None for any other config."""
+    if source.is_file():
+        return source.parent if is_saved_config(source) else None
+    is_config = str(source) in bundled_configs() or source.suffix in (".yaml", ".yml")
+    return None if is_config and not source.is_dir() else source
+
+
+def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
+    """A run's config, or any other, unchecked: its data and its GPU may be on another machine."""
+    if run := run_folder(source):
+        return saved_config(run, ["device=auto", *overrides])
+    if source.suffix in (".npz", ".weights"):
+        raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")
+    tree = load_unchecked(source, ["device=auto", *overrides])
+    fill_in_training_keys(tree)
+    if is_path(tree["data"]):
+        tree["data"] = with_path(tree["data"], tree.origins["data"])
+    for key in ("model", "data"):
+        if not isinstance(tree.get(key), dict):
+            raise UserError(f"{source}: needs `{key}`, as a mapping")
+    return tree
+
+
+def checked_key(tree: Section, key: str, kind: object) -> Any:
+    return check(tree.get(key), kind, SLOTS, Place().child(tree, key))
+
+
+def open_detector(
+    source: Path,
+    tree: Section,
+    weights: str | Path,
+    comm: Communicator,
+    insize: int | Size | None = None,
+) -> Detector:
+    """`tree` is `saved_tree(source)`. For a config, its `auto` settings are replaced."""
+    node = checked_key(tree, "model", Model)
+    if run := run_folder(source):
+        info, loaded = read_info(run), Weights.at(weights_in(run, weights))
+        trained_at = saved_tree(run)["model"].get("insize")
+        if node.built_in and trained_at and node.get("insize", trained_at) != trained_at:
+            # The layers depend on the size that the model was built for, so it changes afterwards.
+            insize, node["insize"] = insize or node["insize"], trained_at
+        if (names := loaded.label_names) and list(names) != info["label_names"]:
+            raise UserError(
+                f"{loaded.source} is for other classes than {run}: {listing(names, 20)}"
+            )
+    else:
+        own = checked_key(tree, "weights", NameOrPath | None)
+        own = own or (node.get("pretrained") if node.built_in else None)
+        loaded = Weights.of_config(source, weights, own)
+        info = complete(tree, source, loaded)
+        node = checked_key(tree, "model", Model)
+        if node.built_in and not info["label_names"]:
+            raise UserError(f"{loaded.source} has no class names; give data.classes in {source}")
+    if (tiles := checked_key(tree, "tiles", TilesSetting)) == "auto":
+        raise UserError("tiles: auto is for training; give the side of a tile")
+    kernels: Kernels = checked_key(tree, "kernels", Kernels | None) or "fast"
+    n_threads = compute_threads(comm)
+    setting = checked_key(tree, "device", DeviceSetting)
+    gpu = GPUSettings(**checked_key(tree, "gpu", GPUSettings | None) or {})
+    if wants_gpu(setting):
+        gpu_settings.prepare_libraries(gpu)
+    device = select_device(setting, comm)
+    context = Context(comm, device, label_names=tuple(info["label_names"]))
+    generator_state = np.random.get_state()
+    # A user's own component may draw arrays that it does not save.
+    is_ours = all(part.built_in for part in components_in([node]))
+    drawing = without_random_weights() if is_ours else contextlib.nullcontext()
+    with use_kernels(kernels, n_threads), drawing:
+        model = build_model(node, context)
+    np.random.set_state(generator_state)
+    loaded.load_into(model, context.label_names)
+    if insize:
+        with use_kernels(kernels, n_threads):
+            _set_input_size(model, insize)
+    model.to_device(device)
+    image_rule = saved_image_rule(tree["data"])
+    if image_rule.pixel_range == "auto":  # There was no data to choose it by.
+        image_rule = replace(image_rule, pixel_range="high_byte")
+    thresholds = Thresholds(loaded.stored, run, checked_key(tree, "threshold", ThresholdSetting))
+    if hasattr(model, "use_preset"):
+        model.use_preset("visualize")
+    return Detector(model, info, kernels, n_threads, image_rule, tiles_from(tiles), thresholds, gpu)
+
+
+def _set_input_size(model: chainer.Link, size: int | Size) -> None:
+    if not isinstance(model, DetectorModel):
+        raise UserError(f"the input size of {type(model).__name__} is not ours to set")
+    try:
+        model.set_input_size(size if isinstance(size, int) else (size[0], size[1]))
+    except (AssertionError, RuntimeError) as error:  # Chainer's, for a map without any cell.
+        raise UserError(f"an input size of {size} is too small for this model: {error}") from error
