@@ -54,7 +54,8 @@ class Accounts:
             return None
         n_left = _count(unread)
         n_all = n_left + len(self._inventory.images_of(self._nodes_of(export)))
-        files = listing((file.removeprefix(f"{self._inventory.root}/") for file in unread), 3)
+        seen = map(self._inventory.as_seen, unread)
+        files = listing((file.removeprefix(f"{self._inventory.root}/") for file in seen), 3)
         return (
             f"has {n_all} labelled images, and {n_left} of them would be left out. "
             f"Their labels are in {files}"

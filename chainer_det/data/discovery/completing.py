@@ -65,7 +65,7 @@ def _folder_nodes(
     file: str, kind: str, image: str, export: Export, inventory: Inventory
 ) -> Iterator[Node]:
     """Yields nodes for the file's own folder, and then for each that holds more such folders."""
-    labels, images = Path(file).parent, Path(image).parent
+    labels, images = (Path(inventory.as_seen(path)).parent for path in (file, image))
     description = _yolo_description(labels, export, inventory.root) if kind == "YOLO" else ""
     is_own = True
     while description is not None:
@@ -99,8 +99,8 @@ def _is_uniform(node: Node, labels: Path, images: Path, inventory: Inventory) ->
     if node["type"] == "YOLO":
         return inventory.is_all_labelled(node)
     return all(
-        os.path.dirname(inventory.image_for(file) or "")
-        == os.path.dirname(f"{images}{file.removeprefix(str(labels))}")
+        os.path.dirname(inventory.as_seen(inventory.image_for(file) or ""))
+        == os.path.dirname(f"{images}{inventory.as_seen(file).removeprefix(str(labels))}")
         for file in inventory.files_of(node)
     )
 

@@ -34,11 +34,12 @@ SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 _BARE_SPLIT = re.compile(rf"{SPLIT_WORD.pattern}([\W\d_]|set|data|images)*")
 
 _XML_ROOT = r"\A(?:\s|<[?!][^<]*>)*+<(?:\w+:)?"
+_BOX_HEADINGS = r"(?i).*\bx_?min\b.*\by_?max\b"
 _YAML_SIGNS = {YOLO_DESCRIPTION: r"\b(names|nc)[\"']?\s*:"}
 # By suffix, what the beginning of each format's files shows. The first match counts.
 _SIGNS = {
     ".json": {
-        "COCO": r'(?s)\A\s*\{.*?"(images|annotations)"\s*:\s*\[',
+        "COCO": r'(?s)\A[^{\[]*\{.*?"(images|annotations)"\s*:\s*\[',
         "LabelMe": r'(?s)\A\s*\{.*?"(shapes|imagePath|imageData)"\s*:',
     },
     ".xml": {"VOC": rf"(?i){_XML_ROOT}annotation\b", "CVAT": rf"{_XML_ROOT}annotations\b"},
@@ -69,7 +70,9 @@ def head(path: Path) -> str | None:
 def format_of(path: Path) -> str | None:
     suffix = path.suffix.lower()
     if suffix in TABLES:
-        return "CSV" if first_image(path) is not None else None
+        # The reader explains a damaged table, which its headings may still give away.
+        is_table = first_image(path) is not None or re.match(_BOX_HEADINGS, head(path) or "")
+        return "CSV" if is_table else None
     text = head(path)
     if text is None or (not text.strip() and split_in(path.stem)):  # An empty list is no label.
         return None

@@ -64,13 +64,21 @@ class Inventory:
         names = files_under(root, (*_SUFFIXES, *SUFFIXES))
         folders = (n.removesuffix("run.json") for n in names if n.endswith("/run.json"))
         runs = tuple(folder for folder in folders if os.path.isfile(root / folder / "config.yaml"))
-        files = [self.real(f"{root}/{name}") for name in names if not name.startswith(runs)]
+        paths = [f"{self.root}/{name}" for name in names if not name.startswith(runs)]
+        folders = (path.rpartition("/")[0] for path in paths)
+        self._seen_as = {self._real_folder(folder): folder for folder in folders}
+        files = list(map(self.real, paths))
         self._annotations = [file for file in files if file.lower().endswith(_SUFFIXES)]
         self._images = [file for file in files if not file.lower().endswith(_SUFFIXES)]
 
     def real(self, file: str) -> str:
         folder, _, name = file.rpartition("/")
         return f"{self._real_folder(folder)}/{name}"
+
+    def as_seen(self, file: str) -> str:
+        """Undoes `real`, since labels may lie beside a link and not beside its target."""
+        folder, _, name = file.rpartition("/")
+        return f"{self._seen_as.get(folder, folder)}/{name}"
 
     def files_of(self, node: AnyNode) -> Mapping[str, str | None]:
         """Returns the annotation files that a node reads, each with its image if that is known."""
@@ -94,13 +102,15 @@ class Inventory:
         for file in others:
             kind = format_of(Path(file)) or ""
             if images := {image for image in self._labelled_by(file, kind) if image not in used()}:
-                named = file if kind in FILE_FORMATS else os.path.dirname(file)
+                seen = self.as_seen(file)
+                named = seen if kind in FILE_FORMATS else os.path.dirname(seen)
                 names = filter(split_in, reversed(os.path.relpath(named, self.root).split("/")))
                 unread[file] = Unread(kind, split_of(next(names, "")), images)
         return unread
 
     def node_for(self, file: str, kind: str) -> Node:
         """Returns the node for a file of all images, with the nearest folder that has them."""
+        file = self.as_seen(file)
         own = root_of(Path(file))
         roots = [own, *(parent for parent in own.parents if parent.is_relative_to(self.root))]
         nodes = [next(iter(file_export(kind, Path(file), Folder(r)).values()))[0] for r in roots]

@@ -112,7 +112,7 @@ def _advice_on_shares(annotations: Annotations) -> str:
     shares, centre = map(annotations.other_readings.get, ("shares", "centre"))
     if not shares:
         return "Multiply them by the image's width and height in the files."
-    if annotations.bbox.max() > 2:
+    if annotations.bbox.max() > 2.02:
         return "Other boxes are in pixels, so multiply these by the image's width and height."
     first, half = annotations.bbox[:, :2], (annotations.bbox[:, 2:] - annotations.bbox[:, :2]) / 2
     if not centre or (first - half < -0.01).any():
@@ -124,7 +124,8 @@ def _advice_on_shares(annotations: Annotations) -> str:
 
 def _refuse_normalized(annotations: Annotations) -> None:
     """Refuse fractional boxes within the first pixel, in images that have no larger box."""
-    tiny = (np.abs(annotations.bbox) <= 1.01).all(axis=1)
+    first, second = annotations.bbox[:, :2], annotations.bbox[:, 2:]
+    tiny = ((np.abs(first) <= 1.01) & (np.abs(second - first) <= 1.01)).all(axis=1)
     suspect = tiny & (box_areas(annotations.bbox) > 0)
     if suspect.any():
         has_real_boxes = np.bincount(annotations.image[~tiny], minlength=len(annotations.files)) > 0

@@ -1,5 +1,6 @@
 """No labelled image under `data=PATH` is left out in silence, and each printed choice works."""
 
+import glob
 import json
 import os
 import re
@@ -86,6 +87,11 @@ def stale_ultralytics_lists():
     listed("train.txt", pictures[:3], "./images/"), listed("val.txt", pictures[3:6], "./images/")
 
 
+def linked_images():
+    stale_ultralytics_lists()
+    os.rename("x/images", "photos"), os.symlink("../photos", "x/images")
+
+
 def files(labeller, *names):
     for position, name in enumerate(names):
         labeller(name, photos("images", 3 * position))
@@ -101,6 +107,7 @@ INCOMPLETE = {
     "a stale YOLO list": stale_yolo_list,
     "stale VOC lists": stale_voc_lists,
     "stale Ultralytics lists": stale_ultralytics_lists,
+    "images behind a link": linked_images,
     "a YOLO folder in no split": lambda: yolo_folders("train", "val", "night"),
     "a YOLO class folder named train": lambda: beside(yolo_beside, "bus", "train"),
     "a second COCO file": lambda: files(coco, "train.json", "val.json", "batch2.json"),
@@ -124,7 +131,7 @@ INCOMPLETE = {
 @pytest.mark.parametrize("name", INCOMPLETE)
 def test_images_left_out_are_counted_and_each_choice_does_what_it_says(name):
     INCOMPLETE[name]()
-    present = sorted(map(str, Path("x").rglob("*.png")))
+    present = sorted(glob.glob("x/**/*.png", recursive=True))
     first, choices = question("data=x")
     assert "more than one way" in first or f"{len(present)} labelled images, and 3 of" in first
     assert choices[0][0] == "To use all labelled images:"
@@ -201,6 +208,15 @@ def test_labelme_files_that_hold_their_images_are_counted():
     beside(labelme, "train", "val")
     write("x/mail/0.json", json.dumps({"shapes": [], "imagePath": "0.png", "imageData": "AAAA"}))
     assert "7 labelled images, and 1 of them" in question("data=x")[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.json", '// May\n{"images": [{'), ("a.csv", "image,xmin,ymin,xmax,ymax\n\0,1")],
+)
+def test_a_damaged_annotation_file_is_not_passed_over(name, text):
+    beside(voc, "train", "val"), write(f"x/new/{name}", text)
+    assert f"labels are in new/{name}" in question("data=x")[0]
 
 
 def test_every_subset_of_a_cvat_project_is_read():

@@ -105,6 +105,12 @@ def test_a_labelme_mask_includes_its_second_corner():
     assert boxes(LabelMe(".", mask_corners="exclusive")) == [[8, 6, 39, 29]]
 
 
+def test_shares_that_reach_past_the_first_pixel_are_refused():
+    image()
+    with pytest.raises(UserError, match="only if x and y are the box's centre"):
+        CSV(write("a.csv", "image,x,y,w,h\na.png,0.8,0.8,0.3,0.3"))
+
+
 def test_a_row_with_a_class_and_no_box_is_counted():
     image()
     rows = "a.png,1,1,9,9,cat\na.png,,,,,cat\na.png,,,,,"
