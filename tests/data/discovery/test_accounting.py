@@ -102,11 +102,15 @@ def two_exports():
         coco(f"{folder}/_annotations.coco.json", photos(folder))
 
 
-# Each leaves three labelled images out of its plainest reading, but for the last.
+# Each has several readings, or one that leaves three labelled images out.
 INCOMPLETE = {
     "a stale YOLO list": stale_yolo_list,
     "stale VOC lists": stale_voc_lists,
     "stale Ultralytics lists": stale_ultralytics_lists,
+    "stale lists with a test": lambda: (
+        stale_voc_lists(),
+        os.rename("x/ImageSets/Main/val.txt", "x/ImageSets/Main/test.txt"),
+    ),
     "images behind a link": linked_images,
     "a YOLO folder in no split": lambda: yolo_folders("train", "val", "night"),
     "a YOLO class folder named train": lambda: beside(yolo_beside, "bus", "train"),
@@ -141,8 +145,7 @@ def test_images_left_out_are_counted_and_each_choice_does_what_it_says(name):
         if left_out := re.match(r"To leave out (\d+)", purpose):
             assert len(set(everything(splits))) == len(present) - int(left_out[1]) < len(present)
         elif "alone" not in purpose:
-            assert sorted(set(everything(splits))) == present
-            assert len(set(splits["train"])) == len(splits["train"])
+            assert everything(splits) == present
 
 
 def test_added_images_join_the_split_that_their_path_names():
