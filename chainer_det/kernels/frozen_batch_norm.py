@@ -42,14 +42,24 @@ class FrozenBatchNormalization(FixedBatchNormalization):
 
     def backward(self, indexes: tuple[int, ...], grads: tuple[Variable]) -> tuple[Variable]:
         gamma, var = (variable.array for variable in self.get_retained_inputs())
-        (gy,) = grads
-        if not chainer.config.enable_backprop and gy.xp is not np and gy.array.itemsize <= 4:
-            return (Variable(fixed_batch_norm_gradient(gy.array, gamma, var, self.eps)),)
-        return (scale_channels(gy, gamma * (1 / gy.xp.sqrt(var + self.eps))),)
+        return FrozenNormGrad(gamma, var, self.eps).apply(grads)
 
 
-def scale_channels(gy: Variable, scale: NdArray) -> Variable:
-    if chainer.config.enable_backprop or not supported(gy.array):
-        return gy * scale[:, None, None]
-    zeros = np.zeros_like(scale)
-    return Variable(to_nchw(channels.rescale(to_nhwc(gy.array), zeros, scale, zeros)))
+class FrozenNormGrad(chainer.FunctionNode):
+    """The gradient of the input. With `y`, the output of a ReLU that follows, that of both."""
+
+    def __init__(self, gamma: NdArray, var: NdArray, eps: float, y: NdArray | None = None) -> None:
+        self._terms = (gamma, var, eps, y)
+
+    def forward(self, inputs: tuple[NdArray]) -> tuple[NdArray]:
+        (gy,), (gamma, var, eps, y) = inputs, self._terms
+        if not isinstance(gy, np.ndarray) and gy.itemsize <= 4:
+            return (fixed_batch_norm_gradient(gy, gamma, var, eps, y),)
+        scale = gamma * (1 / chainer.backend.get_array_module(gy).sqrt(var + eps))
+        if supported(gy, y):
+            return (to_nchw(channels.scale(to_nhwc(gy), scale, None if y is None else to_nhwc(y))),)
+        gx = gy * scale[:, None, None].astype(gy.dtype)
+        return (gx if y is None else gx * (y > 0),)
+
+    def backward(self, indexes: tuple[int, ...], grads: tuple[Variable]) -> tuple[Variable]:
+        return FrozenNormGrad(*self._terms).apply(grads)

@@ -1,9 +1,13 @@
-"""A convolution, a frozen batch norm, a shortcut and ReLU in one pass over the output."""
+"""A convolution, a frozen batch norm, a shortcut and ReLU as one function.
+
+On a CPU that is one pass over the output, and on a GPU one launch after the convolution.
+"""
 
 import chainer
 import chainer.links as L
 import numpy as np
 from chainer import Variable
+from chainer.backends import cuda
 from chainer.functions.activation.relu import ReLUGrad2
 from chainer.functions.connection.convolution_2d import Convolution2DFunction
 
@@ -11,7 +15,8 @@ from chainer_det.kernels.cpu import convolution
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.cpu.replacements.supported import supported
-from chainer_det.kernels.frozen_batch_norm import scale_channels
+from chainer_det.kernels.frozen_batch_norm import FrozenNormGrad
+from chainer_det.kernels.gpu import layers as gpu_layers
 from chainer_det.kernels.plug import Variables, may_fuse
 from chainer_det.kernels.window import window_of
 from chainer_det.structures.boxes import Array
@@ -24,7 +29,9 @@ def can_fuse(x: Variable | Array, conv: L.Convolution2D, norm: L.BatchNormalizat
     )
     if learns or conv.local_link_hooks or norm.local_link_hooks or not may_fuse():
         return False
-    return supported(chainer.as_array(x), conv.W.array) and x.shape[1] == conv.W.shape[1]
+    arrays = (chainer.as_array(x), conv.W.array, norm.avg_var)
+    on_gpu = all(isinstance(a, cuda.ndarray) and a.dtype == np.float32 for a in arrays)
+    return (on_gpu or supported(*arrays)) and x.shape[1] == conv.W.shape[1]
 
 
 def fused_layer(
@@ -36,33 +43,39 @@ def fused_layer(
     relu: bool,
 ) -> Variable:
     """`relu(norm(conv(x)) + shortcut)`, where `conv` has the filters `W`."""
-    scale = norm.gamma.array / np.sqrt(norm.avg_var + norm.eps)
-    finish = Finish(scale, norm.beta.array - norm.avg_mean * scale, relu=relu)
-    return FusedLayer(conv, finish).apply((x, W) if shortcut is None else (x, W, shortcut))[0]
+    return FusedLayer(conv, norm, relu).apply((x, W) if shortcut is None else (x, W, shortcut))[0]
 
 
 class FusedLayer(Convolution2DFunction):
-    def __init__(self, conv: L.Convolution2D, finish: Finish) -> None:
+    def __init__(self, conv: L.Convolution2D, norm: L.BatchNormalization, relu: bool) -> None:
         super().__init__(conv.stride, conv.pad, dilate=conv.dilate)
-        self._finish = finish
+        self._gamma, self._beta, self._eps = norm.gamma.array, norm.beta.array, norm.eps
+        self._mean, self._var, self._relu = norm.avg_mean, norm.avg_var, relu
 
     def check_type_forward(self, in_types: object) -> None:
         """`can_fuse` has done that."""
 
     def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
-        x, W, *shortcut = inputs
+        x, W, *rest = inputs
         self.retain_inputs((0, 1))
-        self.retain_outputs((0,) if self._finish.relu else ())
-        window, out_size = window_of(self, W.shape[2:]), self._get_out_size(x.shape, W.shape)
-        if shortcut and shortcut[0].shape != (len(x), len(W), *out_size):
-            raise ValueError(f"the shortcut's shape, {shortcut[0].shape}, is not the output's")
-        finish = self._finish._replace(residual=to_nhwc(shortcut[0]) if shortcut else None)
+        self.retain_outputs((0,) if self._relu else ())
+        self._input_layouts = (None, None)  # Chainer's code would take a third input for a bias.
+        out_size, shortcut = self._get_out_size(x.shape, W.shape), rest[0] if rest else None
+        if shortcut is not None and shortcut.shape != (len(x), len(W), *out_size):
+            raise ValueError(f"the shortcut's shape, {shortcut.shape}, is not the output's")
+        if not isinstance(x, np.ndarray):
+            (y,), terms = self.forward_gpu((x, W)), (self._gamma, self._beta, self._mean, self._var)
+            return (gpu_layers.finish_layer(y, terms, self._eps, shortcut, self._relu),)
+        scale = self._gamma / np.sqrt(self._var + self._eps)
+        residual = None if shortcut is None else to_nhwc(shortcut)
+        finish = Finish(scale, self._beta - self._mean * scale, residual, self._relu)
+        window = window_of(self, W.shape[2:])
         return (to_nchw(convolution.convolve(to_nhwc(x), W, finish, window, out_size)),)
 
     def backward(self, indexes: tuple[int, ...], grads: Variables) -> Variables:
-        (gy,) = grads
-        if self._finish.relu:
-            (gy,) = ReLUGrad2(self.get_retained_outputs()[0].array).apply((gy,))
-        of_convolution = tuple(index for index in indexes if index < 2)
-        found = super().backward(of_convolution, (scale_channels(gy, self._finish.scale),))
+        (gy,), y = grads, self.get_retained_outputs()[0].array if self._relu else None
+        if y is not None and 2 in indexes:
+            (gy,), y = ReLUGrad2(y).apply((gy,)), None
+        scaled = FrozenNormGrad(self._gamma, self._var, self._eps, y).apply((gy,))
+        found = super().backward(tuple(index for index in indexes if index < 2), scaled)
         return (*found, gy) if 2 in indexes else tuple(found)

@@ -43,11 +43,11 @@ def half_precision(scaler: Scaler | None = None) -> contextlib.AbstractContextMa
 
     With a `scaler`, maps return to float32 after each layer, since that is where scales change.
     """
-    wrapper = functools.partial(_apply_scaled, scaler) if scaler else _apply_in_half
+    wrapper = functools.partial(_apply_scaled, scaler) if scaler else apply_in_half
     return wrapping_functions(wrapper)
 
 
-def _apply_in_half(apply: Apply, node: FunctionNode, inputs: NodeInputs) -> Variables:
+def apply_in_half(apply: Apply, node: FunctionNode, inputs: NodeInputs) -> Variables:
     if isinstance(node, _NODES) and inputs[1].dtype == np.float32:
         (y,) = apply(node, [_cast(apply, x, np.float16) for x in inputs])
         return (y if y.ndim == 4 else _cast(apply, y, np.float32),)

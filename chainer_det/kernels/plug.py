@@ -87,6 +87,7 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (Sigmoid, "forward_cpu", activation.sigmoid),
     (SigmoidGrad, "forward_cpu", activation.sigmoid_gradient),
     (Concat, "forward", merging.concat_channels),
+    (Concat, "backward", merging.concat_gradient),
     (Add, "forward", merging.add),
     (MultiAdd, "forward", merging.add),
     (Sum, "forward", merging.channel_sum),
@@ -136,6 +137,9 @@ _kernels: PerThread[Kernels] = PerThread("stock")
 _draws_weights = PerThread(True)
 _observers: PerThread[tuple[Observer, ...]] = PerThread(())
 _apply_wrapper: PerThread[ApplyWrapper | None] = PerThread(None)
+_apply_recorder: PerThread[ApplyWrapper | None] = PerThread(None)
+
+apply_directly: Apply = FunctionNode.apply  # No wrapper, observer or recorder sees this one.
 
 
 @contextlib.contextmanager
@@ -151,8 +155,15 @@ def uses_fast_kernels() -> bool:
 
 def may_fuse() -> bool:
     """Whether functions may be merged: not while something watches them or changes them."""
-    is_watched = _observers.get() or _apply_wrapper.get() or chainer.get_function_hooks()
-    return uses_fast_kernels() and not is_watched
+    return uses_fast_kernels() and not (is_observed() or function_wrapper())
+
+
+def is_observed() -> bool:
+    return bool(_observers.get() or chainer.get_function_hooks())
+
+
+def function_wrapper() -> ApplyWrapper | None:
+    return _apply_wrapper.get()
 
 
 @contextlib.contextmanager
@@ -170,6 +181,13 @@ def observing_functions(callback: Observer) -> Iterator[None]:
 def wrapping_functions(wrapper: ApplyWrapper) -> Iterator[None]:
     """In the calling thread, `node.apply(inputs)` becomes `wrapper(apply, node, inputs)`."""
     with _apply_patch, _apply_wrapper.set(wrapper):
+        yield
+
+
+@contextlib.contextmanager
+def recording_functions(recorder: ApplyWrapper | None) -> Iterator[None]:
+    """As `wrapping_functions`, but beneath it: `recorder` gets the nodes that really run."""
+    with _apply_patch, _apply_recorder.set(recorder):
         yield
 
 
@@ -219,7 +237,8 @@ def _with_fallback(ours: _Method, stock: _Method) -> _Method:
 
 def _with_wrapper_and_observers(stock_apply: Apply) -> Apply:
     def observed_apply(node: FunctionNode, inputs: NodeInputs) -> Variables:
-        outputs = stock_apply(node, inputs)
+        recorder = _apply_recorder.get()
+        outputs = recorder(stock_apply, node, inputs) if recorder else stock_apply(node, inputs)
         for observer in _observers.get():
             with _observers.set(()):
                 observer(node, tuple(map(as_variable, inputs)), outputs)

@@ -8,6 +8,7 @@ import chainer
 from chainer import Variable
 
 from chainer_det.data.loading.pipeline import Encoder
+from chainer_det.kernels.replay import replayed
 from chainer_det.runtime.world import Alone, Communicator, all_gather
 from chainer_det.structures.boxes import Array, Size
 
@@ -71,7 +72,10 @@ class TrainChain(chainer.Chain, Generic[Encoded]):
         return self.converter
 
     def outputs(self, imgs: Array) -> Any:
-        """Runs the network on the device. The shapes depend on that of `imgs` alone."""
+        """Runs the network on the device. The shapes depend on that of `imgs` alone.
+
+        Training replays it: see `replayed`, which `loss` may use too for a part of fixed shapes.
+        """
         return self.model(imgs)
 
     @abc.abstractmethod
@@ -98,7 +102,7 @@ class TrainChain(chainer.Chain, Generic[Encoded]):
         """Is called once all parts of a batch have been through `combine`."""
 
     def terms(self, imgs: Array, *truth: Any) -> Terms:
-        outputs = self.outputs(imgs)
+        outputs = replayed(self.outputs, imgs)
         return self.loss(outputs, self.targets(outputs, imgs, *truth))
 
     def share_of_loss(self, terms: Terms, whole: WholeBatch) -> Variable:

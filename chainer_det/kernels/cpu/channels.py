@@ -27,6 +27,16 @@ def rescale(x: Array, centre: Array, scale: Array, shift: Array) -> Array:
     return y
 
 
+def scale(x: Array, factors: Array, gate: Array | None) -> Array:
+    """`x * factors`, but 0 wherever `gate` is not positive."""
+    y = empty(*x.shape)
+    gates = _rows(x if gate is None else gate)
+    _over_rows(
+        x, lambda i, j: _scale(_rows(x)[i:j], factors, gates[i:j], gate is None, _rows(y)[i:j])
+    )
+    return y
+
+
 def rescale_and_add(
     x: Array, centre: Array, scale: Array, shift: Array, other: Array, weight: Array
 ) -> Array:
@@ -86,6 +96,13 @@ def _rescale(x: Array, terms: Array, y: Array) -> None:
     for row in range(len(x)):
         for c in range(depth):
             y[row, c] = (x[row, c] - term[c]) * term[depth + c] + term[2 * depth + c]
+
+
+@kernel
+def _scale(x: Array, factors: Array, gate: Array, is_open: bool, y: Array) -> None:
+    for row in range(len(x)):
+        for c in range(x.shape[1]):
+            y[row, c] = x[row, c] * np.float32(is_open | (gate[row, c] > 0)) * factors[c]
 
 
 @kernel

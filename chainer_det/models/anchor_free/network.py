@@ -14,6 +14,7 @@ from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
+from chainer_det.kernels.replay import constant
 from chainer_det.models import decoding
 from chainer_det.models.backbones.base import (
     check_backbone_weights,
@@ -109,9 +110,9 @@ class AnchorFree(DetectorModel):
         rows = [h.transpose(0, 2, 3, 1).reshape(len(h), -1, h.shape[1]) for h in self.maps(x)]
         logits, distances = F.concat(rows[0::2]), F.concat(rows[1::2])
         centres, strides = cells(x.shape[2:], self.strides)
-        units = strides[:, None] * DISTANCE_UNITS
-        extents = F.exp(F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)) * self.device.send(units)
-        return extents + self.device.send(np.tile(centres, 2)), logits
+        units = constant(self.device.send(strides[:, None] * DISTANCE_UNITS))
+        extents = F.exp(F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)) * units
+        return extents + constant(self.device.send(np.tile(centres, 2))), logits
 
     def detect(self, images: Iterable[Array]) -> list[Detections]:
         """Images go through one at a time, so that none is padded to another's size."""

@@ -12,6 +12,7 @@ from chainer.backends.cuda import to_cpu
 from chainer_det.config.kinds import NonNegative
 from chainer_det.data.augment.geometry import crop_near_object
 from chainer_det.data.augment.scene import Scene
+from chainer_det.kernels.replay import replayed
 from chainer_det.models.anchor_free.assignment import assign
 from chainer_det.models.anchor_free.network import AnchorFree, cells
 from chainer_det.models.decoding import sigmoid
@@ -93,16 +94,23 @@ class AnchorFreeTrainChain(TrainChain[Example]):
         return Targets._make([*arrays, float(quality.sum()), float(weight.sum())])
 
     def loss(self, outputs: Outputs, targets: Targets) -> Terms:
-        predicted, logits = (y.reshape(-1, y.shape[2]) for y in outputs)
-        errors = {"box": 1 - generalised_iou(predicted, targets.bbox)}
-        if self.choice_weight:
-            errors["choice"] = F.softmax_cross_entropy(logits, targets.label, reduce="no")
-        terms = {
-            name: Term(F.sum(error * targets.weight), targets.total_weight)
-            for name, error in errors.items()
+        wanted = map(chainer.as_variable, targets[:4])
+        sums = replayed(self._sums, *outputs, *wanted)
+        return {
+            name: Term(total, targets.total_quality if name == "score" else targets.total_weight)
+            for name, total in sums.items()
         }
-        score_errors = quality_focal_loss(logits, targets.quality)
-        return terms | {"score": Term(F.sum(score_errors), targets.total_quality)}
+
+    def _sums(
+        self, predicted: Variable, logits: Variable, *wanted: Variable
+    ) -> dict[str, Variable]:
+        quality, bbox, label, weight = wanted
+        predicted, logits = (y.reshape(-1, y.shape[2]) for y in (predicted, logits))
+        errors = {"box": 1 - generalised_iou(predicted, bbox)}
+        if self.choice_weight:
+            errors["choice"] = F.softmax_cross_entropy(logits, label, reduce="no")
+        sums = {name: F.sum(error * weight) for name, error in errors.items()}
+        return sums | {"score": F.sum(quality_focal_loss(logits, quality))}
 
     def combine(self, means: dict[str, Variable]) -> Variable:
         class_loss = means["score"]
@@ -112,12 +120,12 @@ class AnchorFreeTrainChain(TrainChain[Example]):
         return class_loss + self.box_weight * means["box"]
 
 
-def quality_focal_loss(logits: Variable, target: Array) -> Variable:
+def quality_focal_loss(logits: Variable, target: Variable | Array) -> Variable:
     """Cross-entropy to a target from 0 to 1, weighted by the squared error (Li et al., 2020)."""
     return (F.softplus(logits) - logits * target) * F.square(F.sigmoid(logits) - target)
 
 
-def generalised_iou(predicted: Variable, wanted: Array) -> Variable:
+def generalised_iou(predicted: Variable, wanted: Variable | Array) -> Variable:
     def area(extent: Variable) -> Variable:
         return extent[:, 0] * extent[:, 1]
 

@@ -14,6 +14,7 @@ import numpy as np
 from chainer_det.config.kinds import Range
 from chainer_det.errors import UserError, listing
 from chainer_det.kernels.fused import can_fuse, fused_layer
+from chainer_det.kernels.replay import constant
 from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.inputs import IMAGENET_MEAN, IMAGENET_STD
 from chainer_det.models.layers.batch_norm import FixedStatisticsBatchNorm, set_trainable
@@ -171,7 +172,7 @@ class _ResNet(Backbone, chainer.Chain):
     def forward(self, x: chainer.Variable) -> list[chainer.Variable]:
         with _graph_if_needed(self.conv1, x):
             # Scaling the filters is cheaper than scaling the images.
-            filters = self.conv1.conv.W * self.xp.asarray(1 / IMAGENET_STD[None])
+            filters = self.conv1.conv.W * constant(self.xp.asarray(1 / IMAGENET_STD[None]))
             h = F.max_pooling_2d(
                 self.conv1(x, relu=True, filters=filters), 3, 2, 1, cover_all=False
             )

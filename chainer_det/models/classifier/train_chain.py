@@ -1,6 +1,7 @@
 """The classifier's loss."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import chainer
 import chainer.functions as F
@@ -29,6 +30,12 @@ class ClassifierTrainChain(TrainChain[Labelled]):
             raise ValueError(f"needs the model Classifier, not {type(model).__name__}")
         super().__init__(model, LabelEncoder(model), comm)
         self.label_smoothing = label_smoothing
+        self._latest = SimpleNamespace(y=None)  # Setting an attribute would void the recordings.
+
+    @property
+    def y(self) -> Array | None:
+        """The last logits, for evaluators, under the name that Chainer's Classifier uses."""
+        return self._latest.y
 
     def converter(self, batch: Sequence[Labelled], device: object = None) -> tuple[object, ...]:
         images, targets = zip(*batch)
@@ -39,11 +46,11 @@ class ClassifierTrainChain(TrainChain[Labelled]):
         return {"loss": len(imgs)}
 
     def targets(self, logits: Variable, imgs: Array, truth: Array) -> Array:
-        self.y = logits.array  # For evaluators, under the name that Chainer's Classifier uses.
+        self._latest.y = y = logits.array
         if self.model.multi_label:
-            scores = _overlap(self.y > 0, truth >= 0.5)
+            scores = _overlap(y > 0, truth >= 0.5)
         else:
-            scores = {"accuracy": (self.y.argmax(axis=1) == truth.argmax(axis=1)).mean()}
+            scores = {"accuracy": (y.argmax(axis=1) == truth.argmax(axis=1)).mean()}
         chainer.report(scores, self)
         n_answers = 2 if self.model.multi_label else truth.shape[1]
         return truth * (1 - self.label_smoothing) + self.label_smoothing / n_answers

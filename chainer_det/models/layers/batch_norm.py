@@ -7,6 +7,7 @@ injected. So its links change class in place, which keeps their names and all re
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ import chainer.links as L
 import numpy as np
 from chainer.types import NdArray
 
+from chainer_det.kernels.replay import computed
 from chainer_det.runtime.means import average_on_host
 from chainer_det.runtime.world import Communicator, multi_node_batch_norm
 
@@ -58,7 +60,10 @@ def keeping_statistics(chain: chainer.Link) -> Iterator[None]:
     with chainer.using_config("in_recomputing", True):
         yield
     for link, name, value in kept:
-        setattr(link, name, value)
+        if isinstance(value, chainer.get_array_types()):
+            getattr(link, name)[...] = value  # A new array would void every recording.
+        else:
+            setattr(link, name, value)
 
 
 def share_statistics(model: chainer.Link, comm: Communicator) -> None:
@@ -93,13 +98,18 @@ def _shared_batch_norm() -> type:
                 x = F.cast(x, np.float32)  # ChainerMN squares it, which could overflow.
             if not chainer.config.train or finetune:
                 return super().__call__(x, finetune)
-            kept = self.decay * self.avg_var
+            kept = computed(functools.partial(operator.mul, self.decay), self.avg_var)
             y = super().__call__(x)
             # ChainerMN unbiases the variance by one rank's count, where the global one belongs.
             local = x.size // self.avg_var.size
             total = local * self.comm.size
             correction = total / (total - 1) * max(local - 1, 1) / local
-            self.avg_var[...] = kept + (self.avg_var - kept) * correction
+            computed(functools.partial(_scale_change, correction), kept, self.avg_var)
             return y
 
     return SharedBatchNorm
+
+
+def _scale_change(factor: float, before: NdArray, now: NdArray) -> NdArray:
+    now[...] = before + (now - before) * factor
+    return now

@@ -6,6 +6,7 @@ import chainer
 import numpy as np
 from chainer import Variable
 
+from chainer_det.kernels.replay import constant
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.boxes import Array, Size
 
@@ -14,7 +15,7 @@ def resize(x: Variable, size: Size) -> Variable:
     """As `F.resize_images(x, size, align_corners=False)`."""
     if x.shape[2:] == size:
         return x
-    rows, columns = map(_weights, x.shape[2:], size)
+    rows, columns = map(constant, map(_weights, x.shape[2:], size))
     return _Products(rows, columns).apply((x,))[0]
 
 

@@ -1,5 +1,6 @@
 """Multi-task SSD's examples and loss."""
 
+from collections import deque
 from typing import Literal, NamedTuple
 
 import chainer
@@ -79,7 +80,8 @@ class MultiTaskTrainChain(SSDTrainChain):
                 self.weights = DynamicSplit(split, period)
             else:
                 self.weights = FixedSplit(split)
-        self._losses: list[tuple[float, float]] = []  # Of the batch's parts so far.
+        # Of the batch's parts so far. A list would count as a setting, and void the recordings.
+        self._losses: deque[tuple[float, float]] = deque()
 
     def anchors(self, input_size: Size) -> Array | None:
         return super().anchors(input_size) if self.model.predicts_boxes else None
@@ -124,7 +126,7 @@ class MultiTaskTrainChain(SSDTrainChain):
         if isinstance(self.weights, DynamicSplit) and self._losses:
             total = self.comm.allreduce_obj(np.mean(self._losses, axis=0))
             self.weights.observe(*(total / self.comm.size).tolist())
-            self._losses = []
+            self._losses.clear()
 
 
 def _count_labelled(masks: Array) -> int:

@@ -14,6 +14,7 @@ from chainer.types import NdArray
 from chainer_det.config.kinds import Count, Function, Range
 from chainer_det.data.loading.loader import Batch, Loader
 from chainer_det.errors import UserError
+from chainer_det.kernels.replay import Replayer
 from chainer_det.models.layers.batch_norm import keeping_statistics
 from chainer_det.models.train_chain import (
     Converter,
@@ -42,7 +43,8 @@ class StandardUpdater(chainer.training.StandardUpdater):
 
     `converter` is by default the train chain's own, or else Chainer's `concat_examples`.
     `accumulate` batches make one update, which is one iteration. `moving_average` is the decay of
-    an average of the weights, which is then what is evaluated and saved.
+    an average of the weights, which is then what is evaluated and saved. With `replay`, a built-in
+    model's passes are recorded once their shapes repeat, which changes only the speed.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         moving_average: Decay | None = None,
         precision: Precision = "float32",
         loss_scale: LossScale | None = None,
+        replay: bool = True,
     ) -> None:
         chain = optimizer.target
         super().__init__(iterator, optimizer, converter or converter_of(chain), device)
@@ -65,6 +68,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         self.seconds_busy = 0.0
         self._step = Step(self, self.comm, seed)
         self._uploads_early = not converter and isinstance(chain, TrainChain)
+        self.replayer = Replayer(chain, replay) if isinstance(chain, TrainChain) else None
         self._half = precision == "mixed16"
         self.scaling = (
             self._scaling_for(loss_scale or "dynamic") if loss_scale or self._half else None
@@ -114,7 +118,8 @@ class StandardUpdater(chainer.training.StandardUpdater):
         """Returns the loss, and leaves the mean of the parts' reports in the observation."""
         observation, losses, reports = chainer.get_current_reporter().observation, [], []
         for forward in self._forward_passes(chain, batch):
-            losses.append(self._backpropagate(chain, forward))
+            with self.replayer.step() if self.replayer else contextlib.nullcontext():
+                losses.append(self._backpropagate(chain, forward))
             reports.append(dict(observation))
         # The GPU is still at the backward pass; reading a value would wait for it.
         if chain.xp is not np and self._uploads_early:

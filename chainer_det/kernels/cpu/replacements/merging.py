@@ -1,7 +1,11 @@
 """Functions that add or join feature maps, and the sum that gives a bias its gradient."""
 
+import itertools
+
 import numpy as np
+from chainer import Variable
 from chainer.functions.array.concat import Concat
+from chainer.functions.array.split_axis import SplitAxis
 from chainer.functions.math.basic_math import Add, MultiAdd
 from chainer.functions.math.sum import Sum
 
@@ -29,9 +33,16 @@ def channel_sum(node: Sum, inputs: Inputs) -> Outputs:
 
 
 def concat_channels(node: Concat, inputs: Inputs) -> Outputs:
-    """The gradient needs no kernel: Chainer's is a view of each input's channels."""
     if node.axis not in (1, -3) or not supported(*inputs):
         return NotImplemented
     if any(x.ndim != 4 for x in inputs) or all(x.flags.c_contiguous for x in inputs):
         return NotImplemented
     return (to_nchw(channels.concatenate([to_nhwc(x) for x in inputs])),)
+
+
+def concat_gradient(
+    node: Concat, indexes: tuple[int, ...], grads: tuple[Variable]
+) -> tuple[Variable, ...]:
+    """Returns views, on any device. Chainer's own holds the bounds in an array, unfit to record."""
+    bounds = list(itertools.accumulate(x.shape[node.axis] for x in node.inputs[:-1]))
+    return SplitAxis(bounds, node.axis).apply(grads) if bounds else grads
