@@ -200,5 +200,10 @@ def family_of(model: object) -> Family | None:
     return next((f for base in bases for f in FAMILIES if base in f.default_chains), None)
 
 
+def default_chain(model_class: type) -> type | None:
+    chains = (f.default_chains.get(base) for base in model_class.__mro__ for f in FAMILIES)
+    return next(filter(None, chains), None)
+
+
 def family_named(model_type: str) -> Family | None:
     return next((family for family in FAMILIES if model_type in family.models), None)

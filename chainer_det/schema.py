@@ -20,7 +20,7 @@ from chainer_det.config.kinds import (
 from chainer_det.config.legacy.reading import Launch
 from chainer_det.config.legacy.translation import translate
 from chainer_det.config.tree import IN_CODE, Origin, Place, Section
-from chainer_det.data.discovery.nodes import spell_out
+from chainer_det.data.discovery.nodes import spell_out, spell_out_for_training
 from chainer_det.data.images import Alpha, Exif
 from chainer_det.data.pixel_range import PixelRange
 from chainer_det.data.separation import Overlap
@@ -74,7 +74,7 @@ class DataKeys:
 class Keys:
     stop: Length | Annotated[object, InSlot("trigger")] | Literal["auto"]
     model: Model
-    data: Annotated[DataKeys, Shorthand(spell_out)]
+    data: Annotated[DataKeys, Shorthand(spell_out_for_training)]
     optimizer: Annotated[object, InSlot("optimizer")]
     seed: Natural = 0
     out: str | None = None
@@ -95,6 +95,20 @@ class Keys:
     updater: Annotated[object, InSlot("updater")] | None = None
     extensions: Mapping[str, Annotated[object, InSlot("extension")]] | None = None
     tune: Search | None = None
+
+
+@dataclass(frozen=True)
+class DataKeysToScore(DataKeys):
+    train: DatasetNode | Sequence[DatasetNode] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeysToScore(Keys):
+    """The keys of a config that is not trained, and so needs only its model."""
+
+    stop: Length | Annotated[object, InSlot("trigger")] | Literal["auto"] | None = None
+    data: Annotated[DataKeysToScore, Shorthand(spell_out)] | None = None  # type: ignore[assignment]
+    optimizer: Annotated[object, InSlot("optimizer")] | None = None
 
 
 class Config(Section):
@@ -149,12 +163,13 @@ def load_unchecked(path: str | Path, overrides: Iterable[str] = ()) -> Section:
     return tree
 
 
-def checked(tree: Mapping[str, Any]) -> Config:
+def checked(tree: Mapping[str, Any], keys: type[Keys] = Keys, file: Path | None = None) -> Config:
     """Check `tree`, which may have been written or edited in Python."""
     config = Config()
+    config.file = file
     if isinstance(tree, Config):
         config.name, config.file, config.copies = tree.name, tree.file, tree.copies
-    section = check(tree, Keys, SLOTS, config.place)
+    section = check(tree, keys, SLOTS, config.place)
     config.update(section)
     config.origins = section.origins
     return config

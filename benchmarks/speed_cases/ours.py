@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from chainer_det.builder import trainer as build
+from chainer_det.builder.auto import settle_auto
 from chainer_det.builder.context import Context
+from chainer_det.builder.resolving import Resolved
 from chainer_det.data import VOC, Record
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.images import to_chw
@@ -52,7 +54,8 @@ def trainer_of(name: str, dataset: DetectionDataset, *overrides: str) -> Any:
     config = load_config(name, [*settings, *overrides])
     context = Context.for_config(config)
     splits = Splits({"train": dataset}, {}, dataset.label_names)
-    return build.assemble(config, splits, context)
+    config, sampling = settle_auto(config, dataset, {}, resumes=False)
+    return build.assemble(Resolved(config, splits, sampling), context)
 
 
 def keep_finite(chain: Any) -> None:

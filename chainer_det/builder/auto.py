@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from chainer_det.config.tree import shown
+from chainer_det.config.tree import copied, shown
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.loading.sampling import Sampling
 from chainer_det.data.tiles import tiles_from
@@ -32,12 +32,13 @@ logger = logging.getLogger(__name__)
 
 def settle_auto(
     config: Config, dataset: Dataset, earlier: Mapping[str, Any], resumes: bool
-) -> Sampling | None:
-    """Replace each `auto`, and return how often the images come up in an epoch.
+) -> tuple[Config, Sampling | None]:
+    """Return the config without any `auto`, and how often the images come up in an epoch.
 
     `earlier` is the config of the run that is resumed, or that wrote the first weights. A resume
     keeps its values. A new run keeps only those that the shapes of the weights depend on.
     """
+    config = copied(config)
     model, family = config["model"], family_named(config["model"]["type"])
     wanted = [key for key, value in model.items() if family and value == AUTO]
     chosen: list[tuple[str, ...]] = [("model", key) for key in wanted]
@@ -60,7 +61,7 @@ def settle_auto(
             _fit(config, family, measure_boxes(dataset), source)
         threshold = config["data"].get("repeat_threshold")
         sampling = Sampling.of(dataset, threshold, tiles_from(config.get("tiles")))
-    if config["stop"] == AUTO:
+    if config.get("stop") == AUTO:
         # Any other model trains as long as the first family.
         n_epochs = (family or FAMILIES[0]).n_epochs(model, len(sampling or dataset))
         config["stop"] = [n_epochs, "epoch"]
@@ -68,7 +69,7 @@ def settle_auto(
         values = (functools.reduce(operator.getitem, keys, config) for keys in chosen)
         typed = (f"{'.'.join(k)}={shown(v).replace(', ', ',')}" for k, v in zip(chosen, values))
         logger.info(f"Chosen for this data: {' '.join(typed)}")
-    return sampling
+    return config, sampling
 
 
 def _share_layers(first: str | None, second: str) -> bool:

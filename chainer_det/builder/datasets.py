@@ -1,10 +1,11 @@
-"""Builds the datasets that a config names, and writes the rules they are read by into it."""
+"""Builds the datasets that a config names, and settles the rules they are read by."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from chainer_det.config.components import POSITIONAL, Component, components_in, instantiate
+from chainer_det.config.tree import copied
 from chainer_det.data.annotated import AnnotatedImages
 from chainer_det.data.images import ImageRule
 from chainer_det.data.pixel_range import PixelRange, choose_range
@@ -29,8 +30,8 @@ def build_data(
     label_names: Sequence[str] | None = None,
     guard: Guard | None = None,
 ) -> Splits:
-    """Build each split, and set `exif` and `pixel_range` in the config for the run to save."""
-    data = config["data"]
+    """Build each split. The result's `settings` are the config's `data` as a run saves it."""
+    data = copied(config["data"])
     rule = _requested_rule(data)
     defaults = {"comm": comm, **vars(rule)}
     defaults |= {key: data[key] for key in _SHARED_OPTIONS if data.get(key) is not None}
@@ -62,6 +63,7 @@ def build_data(
     }
     rule = _settle_rule(rule, readers)
     _save_rule(rule, readers, data)
+    splits.settings = data
     for name in splits.problems.keys() & readers.keys():
         problems = Problems()
         for _, reader in readers[name]:

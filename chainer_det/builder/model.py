@@ -9,7 +9,7 @@ import numpy as np
 
 from chainer_det.builder.context import Context
 from chainer_det.config.components import Component
-from chainer_det.config.inheritance import bundled_configs
+from chainer_det.config.tree import copied
 from chainer_det.data.classification import require_one_class_each
 from chainer_det.errors import UserError
 from chainer_det.models.backbones.base import Backbone
@@ -19,7 +19,7 @@ from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
 from chainer_det.models.weights.npz import is_npz
-from chainer_det.registry import FAMILIES, family_of
+from chainer_det.registry import FAMILIES, default_chain
 from chainer_det.runs.stored_run import StoredRun
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.schema import Config
@@ -50,17 +50,13 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
     model = context.model
     assert model is not None
     node = config.get("train_chain")
-    family = family_of(model)
-    suited = family and family.default_chain(model)
+    suited = default_chain(type(model))
     if isinstance(model, Classifier):
         suited = ClassifierTrainChain
         for split, dataset in () if model.multi_label else context.datasets.items():
             require_one_class_each(dataset, f"data.{split}")
-    others = {chain for family in FAMILIES for chain in family.default_chains.values()} - {suited}
-    if suited and node and node.entry.target in others:
-        if node.place.origin.folder not in {file.parent for file in bundled_configs().values()}:
-            raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
-        node = config["train_chain"] = None  # It came with a model that has been replaced.
+    if node and suited and _is_of_another_family(node, suited):
+        raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
     if node:
         chain = context.build(node)
         held = set(map(id, chain.params())) if isinstance(chain, chainer.Link) else set()
@@ -76,6 +72,26 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
         f"{config.where('model')}: {type(model).__name__} is not a built-in detector, "
         "so the config needs a `train_chain` that computes its loss"
     )
+
+
+def without_outdated_chain(config: Config) -> Config:
+    """Drop an inherited train chain if a later file or an override chose another family."""
+    node, target = config.get("train_chain"), config["model"].entry.target
+    if not node or not isinstance(target, type):
+        return config
+    is_older = (
+        config.where("train_chain", "type").origin.layer
+        < config.where("model", "type").origin.layer
+    )
+    if is_older and _is_of_another_family(node, default_chain(target)):
+        config = copied(config)
+        config["train_chain"] = None
+    return config
+
+
+def _is_of_another_family(node: Component, suited: type | None) -> bool:
+    chains = {chain for family in FAMILIES for chain in family.default_chains.values()}
+    return suited is not None and node.entry.target in chains - {suited}
 
 
 def load_initial_weights(

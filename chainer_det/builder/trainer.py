@@ -11,17 +11,14 @@ from typing import Any
 
 from chainer.training import Trainer
 
-from chainer_det.builder.auto import settle_auto
 from chainer_det.builder.context import Context
-from chainer_det.builder.datasets import build_data
 from chainer_det.builder.extensions import add_extensions
 from chainer_det.builder.model import (
     build_model,
     build_train_chain,
     load_initial_weights,
-    stored_start,
 )
-from chainer_det.builder.recall import guard_for
+from chainer_det.builder.resolving import Resolved, resolve
 from chainer_det.builder.unused_settings import refuse_unused
 from chainer_det.builder.update import (
     build_loader,
@@ -42,9 +39,7 @@ from chainer_det.models.layers.batch_norm import share_statistics
 from chainer_det.models.weights.fitting import assign
 from chainer_det.models.weights.npz import arrays_of
 from chainer_det.runs.folder import RunFolder, saved_form, sources_to_copy
-from chainer_det.runs.migrate import keep_old_settings
 from chainer_det.runs.snapshot_files import Saved
-from chainer_det.runs.stored_run import StoredRun
 from chainer_det.runtime.console import tolerating_closed_output
 from chainer_det.runtime.failure import guard_job
 from chainer_det.runtime.threads import compute_threads
@@ -73,7 +68,8 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
         run, saved = open_run(config, resume, comm)
         on_failure.callback(run.release)
         context.run = run
-        splits = build_training_data(config, comm, saved)
+        resolved = resolve(config, comm, saved)
+        config, splits = resolved.config, resolved.splits
         for name, problems in splits.problems.items():
             for problem in problems:
                 logger.warning(f"data.{name}: {problem}")
@@ -84,7 +80,7 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
             )
         if saved:
             resuming.require_compatible(saved, saved_form(config), splits.label_names)
-        trainer = assemble(config, splits, context, saved)
+        trainer = assemble(resolved, context, saved)
         run.seen = splits.seen
         run.experiment = {
             "config": saved_form(config),
@@ -105,18 +101,6 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
     return trainer
 
 
-def build_training_data(config: Config, comm: Communicator, saved: Saved | None = None) -> Splits:
-    """Build the splits so that none is scored on what the snapshot or the first weights saw."""
-    experiment = saved.experiment if saved else {}
-    if experiment:
-        keep_old_settings(config["data"], experiment["config"]["data"])
-    stored = on_main(comm, lambda: StoredRun.open(saved.path) if saved else stored_start(config))
-    splits = build_data(config, comm, guard=guard_for(config["data"], stored, bool(experiment)))
-    if experiment and not experiment["label_names"]:
-        splits.label_names = ()
-    return splits
-
-
 def open_run(
     config: Config, resume: str | Path | None, comm: Communicator
 ) -> tuple[RunFolder, Saved | None]:
@@ -135,20 +119,14 @@ def open_run(
 
 
 def assemble(
-    config: Config,
-    splits: Splits,
+    resolved: Resolved,
     context: Context,
     saved: Saved | None = None,
     download: bool = True,
 ) -> Trainer:
     """Everything between the data and the run folder. Writes no file."""
     comm, fresh = context.comm, saved is None
-    earlier = (
-        saved.experiment.get("config", {})
-        if saved
-        else on_main(comm, lambda: start.config if (start := stored_start(config)) else {})
-    )
-    sampling = settle_auto(config, splits.datasets["train"], earlier, resumes=not fresh)
+    config, splits = resolved.config, resolved.splits
     context.tiles = tiles_from(config.get("tiles"))
     context.finds_threshold = config.get("threshold") == "best"
     context.label_names, context.datasets = splits.label_names, splits.datasets
@@ -162,7 +140,7 @@ def assemble(
     stop = Stop(context.build(config["stop"]), comm, config.get("reference_batch_size"))
     if fresh:
         refuse_unused(config, context, stop)
-    loader = context.iterator = build_loader(config, context, stop, sampling)
+    loader = context.iterator = build_loader(config, context, stop, resolved.sampling)
     stop.order = loader.order
     shape_lazy_parameters(config, context, fresh)
     if fresh:

@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
     import chainer
 
     from chainer_det.builder.context import Context
-    from chainer_det.builder.trainer import assemble, build_training_data
+    from chainer_det.builder.resolving import resolve
+    from chainer_det.builder.trainer import assemble
     from chainer_det.data.dataset import DetectionDataset
     from chainer_det.kernels.plug import use_kernels
     from chainer_det.models.train_chain import TrainChain
@@ -43,11 +44,12 @@ def run(args: argparse.Namespace) -> None:
     if args.preview:
         outputs.require_writable(args.preview)
     fitted = [key for key, value in config["model"].items() if value == "auto"]
-    splits = build_training_data(config, Alone())
+    resolved = resolve(config, Alone())
+    config, splits = resolved.config, resolved.splits
     # On the CPU, so that a login node can check a config that is meant for GPUs.
     context = Context(Alone(), chainer.get_device("@numpy"))
     with use_kernels("stock", compute_threads(Alone())):
-        trainer = assemble(config, splits, context, download=False)
+        trainer = assemble(resolved, context, download=False)
     updater = trainer.updater
     chain, loader = updater.get_optimizer("main").target, updater.get_iterator("main")
     loader.batch_after(0)

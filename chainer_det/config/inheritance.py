@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from chainer_det.config.paths import expand, locate
-from chainer_det.config.tree import Origin, Section, Value
+from chainer_det.config.tree import Items, Origin, Section, Value
 from chainer_det.config.yaml_text import parse, parse_file
 from chainer_det.errors import UserError, listing, suggest
 
@@ -116,13 +116,22 @@ def _load(path: Path, children: tuple[Path, ...], seen: list[Path]) -> Section:
             cycle = " -> ".join(file.name for file in (*lineage, parent))
             raise UserError(f"{where}: extends: the files form a cycle: {cycle}")
         base = merge(base, _load(parent, lineage, seen))
+    _set_layer(tree, len(seen) - len(children))  # The number of files that are loaded by now.
     return merge(base, tree)
+
+
+def _set_layer(tree: Value, layer: int) -> None:
+    if isinstance(tree, Section | Items):
+        node: Any = tree
+        for key, origin in node.origins.items():
+            node.origins[key] = replace(origin, layer=layer)
+            _set_layer(node.get(key) if isinstance(node, dict) else node[key], layer)
 
 
 def _apply_override(tree: Section, override: str) -> None:
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
-    origin = Origin(f"override {override}")
+    origin = Origin(f"override {override}", layer=MAX_FILES + 1)
     if not equals or not all(keys):
         raise UserError(f"{origin}: expected key.path=value, such as optimizer.lr=1e-3")
     value = parse(text, origin)

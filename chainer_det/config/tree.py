@@ -1,11 +1,13 @@
 """Dicts and lists that remember where each of their values was written."""
 
+import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Scalar: TypeAlias = str | int | float | bool | None
 Value: TypeAlias = "Scalar | list[Value] | dict[str, Value]"  # What YAML can hold.
 
@@ -18,6 +20,7 @@ class Origin:
     line: int | None = None
     folder: Path | None = None  # Where relative paths are looked up first.
     text: str | None = None  # An unquoted scalar's spelling, so that a name `1.10` is not 1.1.
+    layer: int = 0  # Higher in a file than in those that it extends, and highest in an override.
 
     def __str__(self) -> str:
         return self.source if self.line is None else f"{self.source}:{self.line}"
@@ -67,6 +70,18 @@ class Place:
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.key}" if self.key else str(self.origin)
+
+
+def copied(tree: T) -> T:
+    """Return a copy that can be edited at any depth, with the same origins and components."""
+    if not isinstance(tree, dict | list):
+        return tree
+    result: Any = copy.copy(tree)
+    for key in result if isinstance(result, dict) else range(len(result)):
+        result[key] = copied(result[key])
+    if isinstance(result, Section | Items):
+        result.origins = result.origins.copy()
+    return result
 
 
 def plain(value: object) -> Any:

@@ -115,7 +115,7 @@ class _TreeBuilder:
     def origin(self, line: int, value: yaml.Node | None = None) -> Origin:
         text = value.value if value is not None and value.tag == _BARE else None
         number = None if self.start.line is None else line + 1
-        return Origin(self.start.source, number, self.start.folder, text)
+        return Origin(self.start.source, number, self.start.folder, text, self.start.layer)
 
     def build(self, node: yaml.Node, depth: int) -> Value:
         """Each use of an alias becomes a copy of its own."""

@@ -33,6 +33,7 @@ class Splits:
     problems: dict[str, list[Problem]] = field(default_factory=dict)
     label_names: tuple[str, ...] = ()
     seen: SeenImages = field(default_factory=SeenImages)  # Once `train` has been trained on.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Those that build the same again.
 
 
 def combine(

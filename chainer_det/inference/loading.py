@@ -20,7 +20,7 @@ from chainer_det.config.tree import Place, Section
 from chainer_det.data.tiles import TilesSetting, tiles_from
 from chainer_det.errors import UserError, listing
 from chainer_det.inference.detector import Detector
-from chainer_det.inference.lone_config import complete, fill_in_training_keys
+from chainer_det.inference.lone_config import completed
 from chainer_det.inference.thresholds import Thresholds, ThresholdSetting
 from chainer_det.inference.weights import Weights
 from chainer_det.kernels.plug import Kernels, use_kernels, without_random_weights
@@ -71,7 +71,7 @@ def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
     if source.suffix in (".npz", ".weights"):
         raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")
     tree = load_unchecked(source, ["device=auto", *overrides])
-    fill_in_training_keys(tree)
+    tree["data"] = tree.get("data") or Section()
     if is_path(tree["data"]):
         tree["data"] = with_path(tree["data"], tree.origins["data"])
     for key in ("model", "data"):
@@ -91,7 +91,7 @@ def open_detector(
     comm: Communicator,
     insize: int | Size | None = None,
 ) -> Detector:
-    """`tree` is `saved_tree(source)`. For a config, its `auto` settings are replaced."""
+    """`tree` is `saved_tree(source)`."""
     node = checked_key(tree, "model", Model)
     if run := run_folder(source):
         info, loaded = read_info(run), Weights.at(weights_in(run, weights))
@@ -107,7 +107,7 @@ def open_detector(
         own = checked_key(tree, "weights", NameOrPath | None)
         own = own or (node.get("pretrained") if node.built_in else None)
         loaded = Weights.of_config(source, weights, own)
-        info = complete(tree, source, loaded)
+        tree, info = completed(tree, source, loaded)
         node = checked_key(tree, "model", Model)
         if node.built_in and not info["label_names"]:
             raise UserError(f"{loaded.source} has no class names; give data.classes in {source}")

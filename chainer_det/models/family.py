@@ -30,7 +30,3 @@ class Family:
     # From an image (3, H, W) to its boxes, labels and scores.
     onnx_graph: Callable[[Graph, chainer.Link, Value], list[Value]]
     smallest_model: str  # In YAML, for 64-pixel images. The contract test trains it.
-
-    def default_chain(self, model: object) -> type | None:
-        chains = (chain for base, chain in self.default_chains.items() if isinstance(model, base))
-        return next(chains, None)

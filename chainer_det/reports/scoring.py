@@ -1,6 +1,5 @@
 """Scores a run, or a file of detections, on a config's data."""
 
-import copy
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +9,10 @@ from typing import Any
 from chainer_det.builder.context import Context
 from chainer_det.builder.datasets import build_data
 from chainer_det.builder.extensions import chain_evaluator
-from chainer_det.builder.model import build_train_chain
+from chainer_det.builder.model import build_train_chain, without_outdated_chain
 from chainer_det.builder.recall import guard_for
-from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
-from chainer_det.config.tree import Origin, Place, Section
+from chainer_det.config.tree import Place, Section, copied
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.discovery.nodes import spell_out
 from chainer_det.data.masks.label_maps import with_masks
@@ -27,7 +25,6 @@ from chainer_det.metrics.evaluation import BoxEvaluation, KeptMasks
 from chainer_det.metrics.segmentation import MaskEvaluation
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.detector_model import DetectorModel
-from chainer_det.registry import SLOTS
 from chainer_det.reports.advice import advise
 from chainer_det.reports.reading_results import read_results
 from chainer_det.reports.scores import ScoredRun, Scores, score_boxes, score_masks
@@ -35,12 +32,11 @@ from chainer_det.runs import stored_run
 from chainer_det.runs.folder import LAST_WEIGHTS, read_info
 from chainer_det.runs.stored_run import StoredRun
 from chainer_det.runtime.world import Alone, Communicator
-from chainer_det.schema import Config, Keys, load_config
+from chainer_det.schema import Config, KeysToScore, checked, load_config
 from chainer_det.structures.boxes import Size
 from chainer_det.training.evaluators.base import run_evaluations
 
 N_MASKS_SHOWN = 6
-_UNUSED_DATA = {"type": "Shapes"}  # Stands in for `data.train`, which is a required key.
 
 logger = logging.getLogger(__name__)
 
@@ -78,17 +74,21 @@ def score_run(
     """Only rank 0 gets the scores. A model without `predict` gets its train chain's values."""
     source = Path(source)
     tree = saved_tree(source, overrides)
-    if tree["data"].get("path"):
-        tree["data"] = spell_out(tree["data"], Place().child(tree, "data"))
-    _take_new_data_whole(tree["data"], overrides, split)
-    # A copy, since opening the detector may need the training data to settle `auto`.
-    context = Context.for_config(_with_only(split, copy.deepcopy(tree), source))
+    config = _config_to_score(tree, overrides, split, source)
+    context = Context.for_config(config)
     comm = context.comm
     detector = open_detector(source, tree, weights, comm, insize)
     detector.use_preset("evaluate")
-    config = _with_only(split, tree, source)
     if config["data"]["as_is"] and detector.predictor:
         config["data"] |= {"as_is": False, "classes": detector.label_names}
+    if not run_folder(source):  # The weights say how images are read, where the config does not.
+        for key, value in vars(detector.image_rule).items():
+            if (
+                config["data"].get(key) in (None, "auto")
+                and detector.stored
+                and detector.stored.config
+            ):
+                config["data"][key] = value
     guard = guard_for(config["data"], detector.stored, is_own_data=True, trains=False)
     splits = build_data(config, comm, detector.label_names, guard)
     for problem in splits.problems.get(split, ()):
@@ -238,20 +238,19 @@ def _require_split(data: Mapping[str, object], split: str, source: object) -> No
         )
 
 
-def _with_only(split: str, tree: Section, run: Path) -> Config:
-    """Check the config without the parts that are not needed, whose files may be gone."""
+def _config_to_score(tree: Section, overrides: Sequence[str], split: str, source: Path) -> Config:
+    """Check the config without the splits that are not needed, whose files may be gone."""
+    tree = copied(tree)
+    if tree["data"].get("path"):
+        tree["data"] = spell_out(tree["data"], Place().child(tree, "data"))
     data = tree["data"]
-    _require_split(data, split, run)
+    _take_new_data_whole(data, overrides, split)
+    _require_split(data, split, source)
     holdouts = {
         n for n in SPLITS if isinstance(data.get(n), dict) and data[n].get("type") == "Holdout"
     }
     # Holdouts are cut from the training data, one after the other.
     needed = {"train", *holdouts} if split in {"train", *holdouts} else {split}
-    if "train" not in needed:
-        data.put("train", _UNUSED_DATA, Origin("unused"))
-    for name in {"valid", "test"} - needed:
+    for name in {*SPLITS} - needed:
         data.pop(name, None)
-    config = check(tree, Keys, SLOTS, Place("", Origin(str(run))))
-    if "train" not in needed:
-        del config["data"]["train"]
-    return config
+    return without_outdated_chain(checked(tree, KeysToScore, source))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from chainer_det.config.inheritance import DATASET_KEYS
+from chainer_det.config.tree import copied
 from chainer_det.errors import UserError
 
 # What this release writes.
@@ -75,8 +76,9 @@ def upgrade_config(config: dict[str, Any], source: Path, is_saved: bool) -> None
             node.setdefault("skip_formats", list(_FORMATS_UNKNOWN_TO_1))
 
 
-def keep_old_settings(data: dict[str, Any], resumed: Mapping[str, Any]) -> None:
-    """Give `data` the settings of the resumed run's `data`, which its user never wrote down."""
+def with_old_settings(data: dict[str, Any], resumed: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the settings of the resumed run's `data`, which its user never wrote down."""
+    data = copied(data)
     if data.get("pixel_range") == "auto":
         data["pixel_range"] = None
     names = {name for settings in _DATA_SETTINGS.values() for name in settings}
@@ -87,6 +89,7 @@ def keep_old_settings(data: dict[str, Any], resumed: Mapping[str, Any]) -> None:
     for place, node in _datasets(data):
         if (old := earlier.get(place)) and old["type"] == node["type"]:
             _set_defaults(node, {name: old[name] for name in sorted(names & old.keys())})
+    return data
 
 
 def upgrade_info(info: dict[str, Any], path: Path) -> None:

@@ -23,16 +23,21 @@ _SEVERAL_READINGS = "can be read in more than one way"
 logger = logging.getLogger(__package__)
 
 
+def spell_out_for_training(data: object, place: Place) -> object:
+    # The checker names misspellings.
+    if isinstance(data, dict) and not any(nearest(key, ["train", PATH]) for key in data):
+        raise UserError(
+            f"{place}: the key `train` is missing. Point at your images and annotations: data=PATH"
+        )
+    return spell_out(data, place)
+
+
 def spell_out(data: object, place: Place) -> object:
     """A copy of the config's `data` without `path`, whose datasets all have a `type`."""
     if is_path(data):
         data = with_path(data, place.origin)
     if not isinstance(data, dict):
         return data
-    if not any(nearest(key, ["train", PATH]) for key in data):  # The checker names misspellings.
-        raise UserError(
-            f"{place}: the key `train` is missing. Point at your images and annotations: data=PATH"
-        )
     spelt = _section(data, place.origin)
     for split in DATASET_KEYS:
         if split in data:
