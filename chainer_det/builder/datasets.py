@@ -12,7 +12,7 @@ from chainer_det.data.pixel_range import PixelRange, choose_range
 from chainer_det.data.separation import Guard
 from chainer_det.data.splits import SPLITS, Source, Splits, combine
 from chainer_det.data.validation.image_checks import report_lost_content
-from chainer_det.data.validation.problems import Problems
+from chainer_det.data.validation.problems import OWN_KEY, Problems
 from chainer_det.errors import UserError
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Communicator, all_gather
@@ -39,12 +39,13 @@ def build_data(
     errors = []
     for name in filter(data.get, SPLITS):
         seed_global_generators(stream(config["seed"], f"dataset {name}"))
-        try:
-            sources[name] = instantiate(_nodes(data[name]), defaults)
-        except UserError as error:
-            errors.append(error)
+        for node in _nodes(data[name]):
+            try:
+                sources.setdefault(name, []).append(instantiate(node, defaults))
+            except UserError as error:
+                errors.append((error, str(error).replace(OWN_KEY, node.place.key)))
     if errors:
-        raise UserError("\n".join(map(str, errors))) from errors[0]
+        raise UserError("\n".join(message for _, message in errors)) from errors[0][0]
     splits = combine(
         sources,
         data.get("classes"),

@@ -40,6 +40,8 @@ def find_config(name: str | Path, beside: Path | None = None) -> Path:
     key = text.removeprefix("configs/").removesuffix(".yaml") if "configs/" in text else text
     if key in bundled:
         return bundled[key]
+    if path and (path / "run.json").is_file():  # A run's folder stands for its saved config.
+        return find_config(path / "config.yaml")
     if path:
         raise UserError(f"{name} is a folder, not a config file")
     raise UserError(f"{name}: no such file or bundled config{suggest(name, bundled)}")
@@ -162,6 +164,10 @@ def _apply_override(tree: Section, override: str) -> None:
             getattr(node, "origins", {})[key] = origin
         elif old is None:
             node[key], node.origins[key] = Section(), replace(origin, text=None)
-        elif is_path(old) and tuple(keys[:2]) in _ALWAYS_REPLACED and depth == 1:
+        elif (
+            is_path(old)
+            and tuple(keys[:2]) in _ALWAYS_REPLACED
+            and (depth == 1 or (depth == 2 and isinstance(node, list)))
+        ):
             node[key] = with_path(old, node.origins[key])
         node = node[key]

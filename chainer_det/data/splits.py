@@ -14,7 +14,7 @@ from chainer_det.data.names import ClassKey, key_keeping_apart, merge_spellings,
 from chainer_det.data.seen import SeenImages
 from chainer_det.data.separation import Guard, Separation, pool_of, separate, take
 from chainer_det.data.user_dataset import UserDataset, yields_boxes
-from chainer_det.data.validation.problems import Problem, Problems
+from chainer_det.data.validation.problems import OWN_KEY, Problem, Problems
 from chainer_det.data.views import Joined, WithUniqueIds, renamed
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.world import Alone, Communicator, on_main
@@ -159,15 +159,17 @@ def _join(
     errors = []
     for name, parts in sources.items():
         problems = Problems()
-        for part in parts:
+        for position, part in enumerate(parts):
+            own_key = f"data.{name}.{position}" if len(parts) > 1 else f"data.{name}"
             # Only where it matters, since a subclass may have set its own `label_names`.
             if isinstance(part, AnnotatedImages) and key is not name_key:
                 part.merge_classes(key)
             try:
                 for problem in part.verify():
-                    problems.add(problem.kind, problem.examples, problem.count)
+                    kind = problem.kind.replace(OWN_KEY, own_key)
+                    problems.add(kind, problem.examples, problem.count)
             except UserError as error:
-                errors.append(f"data.{name}: {error}")
+                errors.append(f"data.{name}: {error}".replace(OWN_KEY, own_key))
         splits.problems[name] = list(problems)
     if errors:
         raise UserError("\n".join(errors))

@@ -41,7 +41,15 @@ _DATASET_SETTINGS: dict[int, dict[str, dict[str, Any]]] = {
         "YOLO": {"beside_first": True},
         "Holdout": {"keep_together": "nothing"},
     },
-    2: {"Holdout": {"keep_together": "copies"}},
+    2: {
+        "COCO": {"placeholders": "keep", "crowd_masks": "crowds"},
+        "CSV": {"placeholders": "keep"},
+        "CVAT": {"placeholders": "keep"},
+        "LabelMe": {"mask_corners": "exclusive"},
+        "VOC": {"placeholders": "keep"},
+        "YOLO": {"placeholders": "keep", "class_lists": "description"},
+        "Holdout": {"keep_together": "copies"},
+    },
 }
 _FORMATS_UNKNOWN_TO_1 = ["AVIF", "GIF", "JPEG2000", "PPM"]
 
