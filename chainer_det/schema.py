@@ -135,7 +135,7 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) -> Config:
-    file = find_config(Path(path, CONFIG) if Path(path, INFO).is_file() else path)
+    file = find_config(path)
     config = Config()
     config.file = file
     config.name = read_info(file.parent)["name"] if is_saved_config(file) else file.stem

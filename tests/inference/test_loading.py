@@ -59,8 +59,9 @@ def test_auto_settings_come_from_the_run_or_the_data():
     shutil.copy("run/model.npz", "copy.npz")
     for weights in ("run/model.npz", "copy.npz"):
         assert load_detector(config, weights).tiles == load_detector("run").tiles
+    np.savez("bare.npz", **np.load("copy.npz"))
     with pytest.raises(UserError, match=r"model\.insize.* at `auto`"):
-        load_detector("finetune", "copy.npz")
+        load_detector("finetune", "bare.npz")
 
 
 def test_published_files_are_known_by_name():
