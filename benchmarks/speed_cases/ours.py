@@ -158,6 +158,13 @@ def yolov3_step(batch_size: str = "4", repeats: str = "3") -> Result | None:
     return step("voc/yolov3", InMemory(int(batch_size), 416, 416), int(repeats), *settings)
 
 
+def finetune_step(batch_size: str = "4", repeats: str = "9", side: str = "256") -> Result | None:
+    """Each image is one window."""
+    settings = (f"model={{insize: {side}, window: {side}, min_stride: 8}}", "tiles=null", WORKERS)
+    dataset = InMemory(int(batch_size), int(side), int(side))
+    return step("finetune", dataset, int(repeats), *settings)
+
+
 def fpn_step(batch_size: str, repeats: str, side: str) -> Result | None:
     dataset = InMemory(int(batch_size), int(side), int(side) * 4 // 3)
     settings = (f"model.min_size={side}", WORKERS)
@@ -172,6 +179,7 @@ if __name__ == "__main__":
                 "ssd300_step": ssd300_step,
                 "yolov3_step": yolov3_step,
                 "fpn_step": fpn_step,
+                "finetune_step": finetune_step,
                 "faster_rcnn_step": lambda: step(
                     "voc/faster_rcnn_vgg16_voc07", InMemory(1, 600, 800), 5
                 ),

@@ -11,6 +11,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 
 from speed_cases import common
 from speed_cases.common import Result
+from speed_cases.pytorch_anchor_free import AnchorFree
 from speed_cases.pytorch_yolo import YOLOv3
 
 N_OUTPUTS = common.N_CLASSES + 1
@@ -138,6 +139,14 @@ def yolov3_step(layout: str, batch_size: str = "4", repeats: str = "3") -> Resul
     return step(model, layout, inputs(int(batch_size), 416, 416), int(repeats))
 
 
+def finetune_step(
+    layout: str, batch_size: str = "4", repeats: str = "9", side: str = "256"
+) -> Result:
+    model = AnchorFree(common.N_CLASSES, getattr(torch, layout))
+    batch = inputs(int(batch_size), int(side), int(side))
+    return step(model, layout, batch, int(repeats), adam=True)
+
+
 def ssd300_predict(layout: str) -> Result:
     model = ssd300().to(memory_format=getattr(torch, layout)).eval()
     imgs, _ = inputs(1, 300, 300)
@@ -152,4 +161,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(common.N_THREADS)
     steps = (ssd300_step, fpn_step, faster_rcnn_step, ssd_resnet18_step, yolov3_step)
-    common.serve({case.__name__: case for case in (*steps, ssd300_predict)})
+    common.serve({case.__name__: case for case in (*steps, finetune_step, ssd300_predict)})
