@@ -20,7 +20,7 @@ from chainer_det.kernels.plug import use_kernels
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.runtime.allocator import keep_freed_memory
 from chainer_det.schema import load_config
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 from chainer_det.training.evaluators.detection import DetectionVOCEvaluator
 from speed_cases import common
 from speed_cases.common import Result
@@ -106,7 +106,7 @@ def loader(bccd: str) -> Result:
 def coco_eval() -> Result:
     images = common.coco_problem()
     truths = [Record.of_plain_boxes(i, (640, 640), *image[:2]) for i, image in enumerate(images)]
-    detections = [Detections(*image[2:]) for image in images]
+    detections = [Prediction.of(*image[2:]).instances for image in images]
     scores: list[float] = []
     timed = common.median_seconds(
         lambda: scores.extend(coco_scores(truths, detections, 80).summary.values()), 3, 0

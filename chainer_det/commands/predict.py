@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from chainer_det.inference.loading import load_detector
-    from chainer_det.inference.prediction import Prediction
+    from chainer_det.inference.prediction import PredictRun
     from chainer_det.inference.prediction_files import find_media, plan_pictures
     from chainer_det.inference.sinks import claim_dataset
     from chainer_det.inference.sinks import detections_file as results
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     detector.require_predictor()
     threshold = detector.threshold(args.threshold)
     print(threshold, flush=True)
-    prediction = Prediction(detector, threshold.value, outputs, pictures, masks, dataset)
+    prediction = PredictRun(detector, threshold.value, outputs, pictures, masks, dataset)
     prediction.run(names, results_path)
 
     skipped = f" ({prediction.n_unreadable} could not be read)" if prediction.n_unreadable else ""

@@ -1,6 +1,5 @@
 """Datasets. Each yields `(img, bbox, label)` as ChainerCV's do, and has `label_names`."""
 
-from chainer_det.data.dataset import Record
 from chainer_det.data.formats.coco import COCO
 from chainer_det.data.formats.cvat import CVAT
 from chainer_det.data.formats.deepfashion import DeepFashion
@@ -11,6 +10,7 @@ from chainer_det.data.formats.voc import VOC
 from chainer_det.data.formats.yolo import YOLO
 from chainer_det.data.images import read_image
 from chainer_det.data.shapes import Shapes
+from chainer_det.structures.samples import Record
 
 __all__ = [
     "COCO",

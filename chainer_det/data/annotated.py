@@ -9,7 +9,7 @@ import numpy as np
 
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.formats.parsing.finding_files import read_lines
 from chainer_det.data.images import Alpha, Exif, ImageRule, checksum, read_pixels
 from chainer_det.data.masks.label_images import MaskClasses
@@ -27,6 +27,8 @@ from chainer_det.data.validation.image_checks import (
 from chainer_det.data.validation.problems import Problem, Problems
 from chainer_det.data.views import relabelled
 from chainer_det.errors import UserError
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 
 class Options(TypedDict, total=False):
@@ -105,8 +107,9 @@ class AnnotatedImages(DetectionDataset):
         table, i = self._annotations, range(len(self))[i]
         height, width = table.sizes[i].tolist()
         columns = (table.bbox, self._label, table.difficult, table.crowd, table.area)
-        boxes = (column[self._boxes(i)].copy() for column in columns)
-        return Record(table.file(i), table.ids[i], (height, width), *boxes)
+        bbox, label, difficult, crowd, area = (column[self._boxes(i)].copy() for column in columns)
+        size = (height, width)
+        return Record(table.file(i), table.ids[i], size, bbox, label, difficult, crowd, area)
 
     def pixels(self, i: int) -> np.ndarray:
         if self.image_rule.pixel_range == "auto":
@@ -123,10 +126,10 @@ class AnnotatedImages(DetectionDataset):
             )
         return read_pixels(file, self.image_rule)
 
-    def usable_boxes(self, i: int) -> tuple[np.ndarray, np.ndarray]:
+    def usable_instances(self, i: int) -> Instances:
         table, boxes = self._annotations, self._boxes(i)
         keep = ~table.crowd[boxes] & (self._use_difficult | ~table.difficult[boxes])
-        return table.bbox[boxes][keep], self._label[boxes][keep]
+        return Instances(table.bbox[boxes][keep], self._label[boxes][keep])
 
     def mask(self, i: int) -> np.ndarray | None:
         if self._masks is None:

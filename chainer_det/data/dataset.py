@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import chainer
@@ -11,8 +11,9 @@ import numpy as np
 from chainer_det.data import fingerprints
 from chainer_det.data.images import to_chw
 from chainer_det.data.validation.problems import Problem
-from chainer_det.structures.boxes import Array, Size, box_areas
-from chainer_det.structures.samples import VOID, Sample
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import SCORING_FIELDS, VOID, Record, Sample
 
 
 class Dataset(Protocol):
@@ -23,31 +24,9 @@ class Dataset(Protocol):
     def __getitem__(self, i: int, /) -> Any: ...
 
 
-@dataclass(frozen=True)
-class Record:
-    """An image's annotations, difficult and crowd boxes included."""
-
-    file: str | None  # None for a generated image.
-    id: int | str
-    size: Size  # Height and width.
-    bbox: Array  # (R, 4) float32: y_min, x_min, y_max, x_max.
-    label: Array  # (R,) int32.
-    difficult: Array  # (R,) bool.
-    crowd: Array  # (R,) bool.
-    area: Array  # (R,) float32: as annotated, or else the box's.
-
-    @classmethod
-    def of_plain_boxes(cls, id: int, size: Size, bbox: Array, label: Array) -> "Record":
-        unset = np.zeros(len(bbox), bool)
-        return cls(None, id, size, bbox, label, unset, unset, box_areas(bbox))
-
-    @property
-    def name(self) -> str:
-        return self.file or f"image {self.id}"
-
-    def only(self, keep: Array) -> "Record":
-        columns = ("bbox", "label", "difficult", "crowd", "area")
-        return replace(self, **{name: getattr(self, name)[keep] for name in columns})
+def usable_in(record: Record) -> Instances:
+    """Returns the objects that are neither difficult nor crowds."""
+    return record.instances.without(*SCORING_FIELDS)[~(record.difficult | record.crowd)]
 
 
 class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
@@ -71,10 +50,13 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
     def pixels(self, i: int) -> Array:
         """Image `i` as HWC uint8 RGB."""
 
+    def usable_instances(self, i: int) -> Instances:
+        """Returns the objects of image `i` that training sees."""
+        return usable_in(self.record(i))
+
     def usable_boxes(self, i: int) -> tuple[Array, Array]:
-        record = self.record(i)
-        keep = ~(record.difficult | record.crowd)
-        return record.bbox[keep], record.label[keep]
+        instances = self.usable_instances(i)
+        return instances.bbox, instances.label
 
     @property
     def mask_names(self) -> tuple[str, ...]:
@@ -88,22 +70,23 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
 
     def sample(self, i: int) -> Sample:
         """Image `i` with the boxes that training sees."""
-        return self._with_mask(Sample.of(self.pixels(i), *self.usable_boxes(i), self.mask(i)))
+        return self._with_mask(Sample(self.pixels(i), self.usable_instances(i), self.mask(i)))
 
     def _with_mask(self, sample: Sample) -> Sample:
         """Among images with masks, one without gets a void one, so that examples are alike."""
-        if self.has_masks and sample.mask is None:
-            return replace(sample, mask=np.full(sample.size, VOID, np.int16))
+        if self.has_masks and sample.class_mask is None:
+            return replace(sample, class_mask=np.full(sample.size, VOID, np.int16))
         return sample
 
     def load(self, i: int) -> tuple[Array, Array, Array]:
         """As `self[i]`, but with the image as `pixels` gives it."""
         sample = self.sample(i)
-        return sample.image, sample.bbox, sample.label
+        return sample.image, sample.instances.bbox, sample.instances.label
 
     def get_example(self, i: int) -> tuple[Array, ...]:
-        if self.has_masks and (sample := self.sample(i)).mask is not None:
-            return to_chw(sample.image), sample.bbox, sample.label, sample.mask.astype(np.int32)
+        if self.has_masks and (sample := self.sample(i)).class_mask is not None:
+            boxes, mask = sample.instances, sample.class_mask.astype(np.int32)
+            return to_chw(sample.image), boxes.bbox, boxes.label, mask
         pixels, bbox, label = self.load(i)
         return to_chw(pixels), bbox, label
 

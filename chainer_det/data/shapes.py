@@ -4,11 +4,12 @@ import cv2
 import numpy as np
 
 from chainer_det.config.kinds import Count, Natural
-from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.fingerprints import of_content
 from chainer_det.data.masks.outlines import covered_by
 from chainer_det.runtime.streams import stream
 from chainer_det.structures.boxes import Array, box_areas
+from chainer_det.structures.samples import Record
 
 _SUBPIXEL_BITS = 4
 

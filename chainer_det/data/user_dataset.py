@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chainer_det.data.dataset import Dataset, DetectionDataset, Record
+from chainer_det.data.dataset import Dataset, DetectionDataset, usable_in
 from chainer_det.data.fingerprints import FINGERPRINT, of_content
 from chainer_det.data.images import to_pixels
 from chainer_det.data.masks.label_maps import checked_mask
@@ -16,7 +16,7 @@ from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.streams import seed_host_generators, stream
 from chainer_det.structures.boxes import clip_boxes
-from chainer_det.structures.samples import Sample
+from chainer_det.structures.samples import Record, Sample
 
 _Example = tuple[np.ndarray, Record, np.ndarray | None]  # Pixels, annotations and mask.
 
@@ -63,8 +63,7 @@ class UserDataset(DetectionDataset):
     def sample(self, i: int) -> Sample:
         # One call, since the dataset may transform image and boxes at random.
         pixels, record, mask = self._read(i, Problems())
-        sample = Sample(pixels, record.bbox, record.label, record.difficult, record.crowd, mask)
-        return self._with_mask(sample.only(~(sample.difficult | sample.crowd)))
+        return self._with_mask(Sample(pixels, usable_in(record), mask))
 
     def fingerprints(self) -> np.ndarray:
         return super().fingerprints() if self._prints is None else self._prints

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.names import ClassKey, name_key
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.samples import VOID, Sample
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import VOID, Record, Sample
 
 DROPPED = -1
 
@@ -51,18 +52,15 @@ class Joined(DetectionDataset):
     def record(self, i: int) -> Record:
         part, labels, index = self._find(i)
         record = part.record(index)
-        record = replace(record, label=labels[record.label])
-        return record.only(record.label != DROPPED)
+        return record.with_instances(_with_labels(record.instances, labels))
 
     def pixels(self, i: int) -> Array:
         part, _, index = self._find(i)
         return part.pixels(index)
 
-    def usable_boxes(self, i: int) -> tuple[Array, Array]:
+    def usable_instances(self, i: int) -> Instances:
         part, labels, index = self._find(i)
-        bbox, label = part.usable_boxes(index)
-        label = labels[label]
-        return bbox[label != DROPPED], label[label != DROPPED]
+        return _with_labels(part.usable_instances(index), labels)
 
     def mask(self, i: int) -> Array | None:
         part, labels, index = self._find(i)
@@ -71,8 +69,9 @@ class Joined(DetectionDataset):
     def sample(self, i: int) -> Sample:
         part, labels, index = self._find(i)
         sample = part.sample(index)
-        sample = replace(sample, label=labels[sample.label], mask=relabelled(sample.mask, labels))
-        return self._with_mask(sample.only(sample.label != DROPPED))
+        instances, mask = _with_labels(sample.instances, labels), sample.class_mask
+        sample = replace(sample, instances=instances, class_mask=relabelled(mask, labels))
+        return self._with_mask(sample)
 
     def fingerprints(self) -> Array:
         return np.concatenate([part.fingerprints() for part in self._parts])
@@ -98,8 +97,8 @@ class Subset(DetectionDataset):
     def pixels(self, i: int) -> Array:
         return self._whole.pixels(int(self._indices[i]))
 
-    def usable_boxes(self, i: int) -> tuple[Array, Array]:
-        return self._whole.usable_boxes(int(self._indices[i]))
+    def usable_instances(self, i: int) -> Instances:
+        return self._whole.usable_instances(int(self._indices[i]))
 
     def mask(self, i: int) -> Array | None:
         return self._whole.mask(int(self._indices[i]))
@@ -133,6 +132,13 @@ def renamed(
     """The new name of each class, or None for one that is dropped."""
     by_key = {key(old): new for old, new in rename.items()}
     return [by_key.get(key(name), name) for name in names]
+
+
+def _with_labels(instances: Instances, labels: Array) -> Instances:
+    """`labels` has each old label's new one, or DROPPED."""
+    label = labels[instances.label]
+    instances, is_kept = instances.replace(label=label), label != DROPPED
+    return instances if is_kept.all() else instances[is_kept]
 
 
 def relabelled(mask: Array | None, labels: Array) -> Array | None:

@@ -5,6 +5,7 @@ import copy
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, overload
 
@@ -25,7 +26,7 @@ from chainer_det.models.tiled import in_tiles
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.samples import Detections, as_chainercv
+from chainer_det.structures.samples import Prediction, as_chainercv
 
 Source = str | os.PathLike[str] | Image | np.ndarray
 BATCH_SIZE = 8
@@ -97,7 +98,7 @@ class Detector:
         for start in range(0, len(sources), BATCH_SIZE):
             batch = [self._pixels(item) for item in sources[start : start + BATCH_SIZE]]
             for pixels, found in zip(batch, self.find(batch, lowest)):
-                found = found.only(np.argsort(-found.score, kind="stable"))
+                found = replace(found, instances=found.instances.by_score())
                 results.append(DetectionResult(pixels, found, self.label_names, lowest))
         return results
 
@@ -107,7 +108,7 @@ class Detector:
             return Threshold(self.model.score_thresh, "as set")
         return self.thresholds.in_force(requested)
 
-    def find(self, batch: Sequence[Array], threshold: float) -> list[Detections]:
+    def find(self, batch: Sequence[Array], threshold: float) -> list[Prediction]:
         """For HWC images: the detections that reach `threshold`, cut to their image."""
         self.require_predictor()
         model = copy.copy(self.model)  # Shares the weights. Another thread may want other scores.
@@ -115,8 +116,8 @@ class Detector:
         with self.computing():
             results = in_tiles(cast(Predictor, predictor_of(model)), self.tiles).detect(batch)
         return [
-            found.only(found.score >= threshold).clipped(pixels.shape[:2])
-            for pixels, found in zip(batch, results)
+            replace(result, instances=found[found.score >= threshold].clipped(pixels.shape[:2]))
+            for pixels, result, found in zip(batch, results, (r.instances for r in results))
         ]
 
     def _pixels(self, source: Source) -> Array:

@@ -19,7 +19,8 @@ from chainer_det.onnx.boxes import SCORE_THRESH
 from chainer_det.outputs import Outputs
 from chainer_det.runtime.world import Alone
 from chainer_det.structures.boxes import Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Prediction
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -109,16 +110,17 @@ def _agreement(detector: Detector, session: "InferenceSession", images: list[np.
     for pixels in images:
         with detector.computing():
             (ours,) = detector.model.detect([pixels])
-        theirs = Detections(*session.run(None, {INPUT: np.ascontiguousarray(to_chw(pixels))}))
-        matched += _found_among(ours, theirs) + _found_among(theirs, ours)
-        if theirs.mask is not None:
-            shares.append(np.mean(theirs.mask == ours.mask))
+        theirs = Prediction.of(*session.run(None, {INPUT: np.ascontiguousarray(to_chw(pixels))}))
+        matched += _found_among(ours.instances, theirs.instances)
+        matched += _found_among(theirs.instances, ours.instances)
+        if theirs.class_mask is not None:
+            shares.append(np.mean(theirs.class_mask == ours.class_mask))
     if matched:
         shares.append(np.mean(matched))
     return float(min(shares, default=0))
 
 
-def _found_among(detections: Detections, others: Detections) -> list[bool]:
+def _found_among(detections: Instances, others: Instances) -> list[bool]:
     """For each of the best `detections`, whether `others` has the same box, label and score."""
     bbox, label, score = detections.bbox, detections.label, detections.score
     return [

@@ -22,7 +22,7 @@ from chainer_det.inference.sinks.detections_file import ResultsWriter, result_ro
 from chainer_det.outputs import Outputs, with_ending
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.signals import StopRequest
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 from chainer_det.training.evaluators.base import BATCH_SIZE
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _MAX_BATCH_BYTES = 30_000_000
 logger = logging.getLogger(__name__)
 
 
-class Prediction:
+class PredictRun:
     """One run of `predict`. Each image and each frame gets the next id.
 
     `pictures` has the path for each file that is to be drawn, and `masks` is the masks' folder.
@@ -140,27 +140,27 @@ class Prediction:
 
     def _detect(
         self, items: Iterable[tuple[T, np.ndarray]]
-    ) -> Iterator[tuple[T, np.ndarray, Detections]]:
+    ) -> Iterator[tuple[T, np.ndarray, Prediction]]:
         for batch in self._batches(items):
             keys, images = zip(*batch)
             yield from zip(keys, images, self._detector.find(images, self._threshold))
 
-    def _draw(self, pixels: np.ndarray, found: Detections) -> Image.Image:
+    def _draw(self, pixels: np.ndarray, found: Prediction) -> Image.Image:
         return DetectionResult(pixels, found, self._detector.label_names, self._threshold).draw()
 
     def _record(
-        self, file: Path, pixels: np.ndarray, found: Detections, frame: int | None = None
+        self, file: Path, pixels: np.ndarray, found: Prediction, frame: int | None = None
     ) -> None:
-        if found.mask is not None and self._masks:
+        if found.class_mask is not None and self._masks:
             path = self._masks / self._names[file]
             path = path if frame is None else path.with_suffix("") / f"{frame:06}"
             path = self._outputs.claim_free_name(path.with_suffix(".png"))
-            self._outputs.write(path, _encode_mask(found.mask), sync=False)
+            self._outputs.write(path, _encode_mask(found.class_mask), sync=False)
             self.n_masks += 1
         if self._dataset:
-            self._dataset.add(file, pixels, found, frame)
+            self._dataset.add(file, pixels, found.instances, frame)
         names, ids = self._detector.label_names, self._detector.category_ids
-        rows = result_rows(self.n_images, str(file), found, names, ids)
+        rows = result_rows(self.n_images, str(file), found.instances, names, ids)
         self._results.add(rows if frame is None else [row | {"frame": frame} for row in rows])
         self.n_images += 1
         self.n_objects += len(rows)

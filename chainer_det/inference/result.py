@@ -8,7 +8,7 @@ from PIL import Image
 from chainer_det.drawing.boxes import draw_boxes, encode_picture
 from chainer_det.drawing.masks import overlay
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 
 _MAX_SHOWN_SIDE = 1280  # A notebook stores each picture that it shows.
 
@@ -17,12 +17,13 @@ class DetectionResult:
     """The objects in an image, best first."""
 
     def __init__(
-        self, image: Array, found: Detections, label_names: Sequence[str], threshold: float
+        self, image: Array, prediction: Prediction, label_names: Sequence[str], threshold: float
     ) -> None:
+        found = prediction.instances
         self.xyxy: Array = found.bbox[:, [1, 0, 3, 2]]  # (N, 4): left, top, right, bottom.
         self.labels, self.scores = found.label, found.score
         self.names = [label_names[label] for label in found.label]
-        self.mask = found.mask  # (H, W): 0 for the background, and else a label plus 1.
+        self.mask = prediction.class_mask  # (H, W): 0 for the background, and else a label plus 1.
         self.image, self.threshold, self._label_names = image, threshold, label_names
 
     def __len__(self) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 
 from chainer_det.kernels.cpu.boxes import suppress
 from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
-from chainer_det.metrics.truth import Truth
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 MATCH_IOU = 0.5
 APART_IOU = 0.3  # Boxes that overlap less are taken for different objects.
@@ -47,7 +47,7 @@ class Suspect(NamedTuple):
 
 class Analysis:
     def __init__(
-        self, truths: Sequence[Truth], detections: Sequence[Detections], n_classes: int
+        self, truths: Sequence[Record], detections: Sequence[Instances], n_classes: int
     ) -> None:
         self._n_classes = n_classes
         self._true, self._found = Boxes.of(truths), Boxes.of(detections)
@@ -151,5 +151,5 @@ def _by_image(rows: Array, images: Array) -> Iterator[tuple[int, Array]]:
     return zip(distinct.tolist(), np.split(rows[order], starts[1:]))
 
 
-def is_scored(truth: Truth) -> Array:
+def is_scored(truth: Record) -> Array:
     return ~(truth.difficult | truth.crowd)

@@ -8,10 +8,10 @@ import numpy as np
 from chainer_det.metrics.error_kinds import ErrorCost, error_costs
 from chainer_det.metrics.matching import NO_BOX, Boxes, match
 from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, average_precision, by_class
-from chainer_det.metrics.truth import Truth
 from chainer_det.metrics.voc import mean_of_known
 from chainer_det.structures.boxes import box_areas
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 LIMIT = 100  # Of detections of one class in one image.
 SIZE_LIMITS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}  # Areas.
@@ -31,8 +31,8 @@ class CocoScores(NamedTuple):
 
 
 def coco_scores(
-    truths: Sequence[Truth],
-    detections: Sequence[Detections],
+    truths: Sequence[Record],
+    detections: Sequence[Instances],
     n_classes: int,
     with_errors: bool = False,
 ) -> CocoScores:
@@ -106,7 +106,7 @@ def _ranks(order: np.ndarray, group: np.ndarray) -> np.ndarray:
     return rank
 
 
-def _limit_notice(truths: Sequence[Truth], ap50: float, unlimited: dict[str, float]) -> str | None:
+def _limit_notice(truths: Sequence[Record], ap50: float, unlimited: dict[str, float]) -> str | None:
     most_true = max(np.bincount(truth.label[~truth.crowd]).max(initial=0) for truth in truths)
     if most_true > LIMIT:
         cause = f"one image has {most_true} boxes of one class"

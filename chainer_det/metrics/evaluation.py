@@ -2,20 +2,19 @@
 
 import abc
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from chainer_det.metrics.truth import Truth
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Prediction, Record
 
 Result = TypeVar("Result")
 
 
 class ImageResult(NamedTuple):
     position: int  # In the dataset.
-    truth: Truth
-    found: Detections
+    truth: Record
+    found: Prediction
 
 
 class Evaluation(abc.ABC, Generic[Result]):
@@ -38,7 +37,7 @@ class Evaluation(abc.ABC, Generic[Result]):
     def result(self) -> Result: ...
 
 
-class BoxEvaluation(Evaluation[tuple[list[Truth], list[Detections]]]):
+class BoxEvaluation(Evaluation[tuple[list[Record], list[Instances]]]):
     """Keeps every image's boxes, in the dataset's order: AP ranks detections across images."""
 
     def __init__(self) -> None:
@@ -48,14 +47,14 @@ class BoxEvaluation(Evaluation[tuple[list[Truth], list[Detections]]]):
         self._images: list[ImageResult] = []
 
     def add(self, batch: Sequence[ImageResult]) -> None:
-        self._images += [image._replace(found=replace(image.found, mask=None)) for image in batch]
+        self._images += [image._replace(found=Prediction(image.found.instances)) for image in batch]
 
     def merge(self, other: Self) -> None:
         self._images += other._images
 
-    def result(self) -> tuple[list[Truth], list[Detections]]:
+    def result(self) -> tuple[list[Record], list[Instances]]:
         images = sorted(self._images, key=lambda image: image.position)
-        return [image.truth for image in images], [image.found for image in images]
+        return [image.truth for image in images], [image.found.instances for image in images]
 
 
 class KeptMasks(Evaluation[dict[int, Array]]):
@@ -70,8 +69,8 @@ class KeptMasks(Evaluation[dict[int, Array]]):
 
     def add(self, batch: Sequence[ImageResult]) -> None:
         for position, _, found in batch:
-            if position in self._positions and found.mask is not None:
-                self._masks[position] = found.mask
+            if position in self._positions and found.class_mask is not None:
+                self._masks[position] = found.class_mask
 
     def merge(self, other: Self) -> None:
         self._masks |= other._masks

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from chainer_det.kernels.cpu.jit import inline, kernel
-from chainer_det.metrics.truth import Truth
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 NO_BOX = -1
 
@@ -21,7 +21,7 @@ class Boxes(NamedTuple):
     image: Array
 
     @classmethod
-    def of(cls, images: Sequence[Truth] | Sequence[Detections]) -> Self:
+    def of(cls, images: Sequence[Record] | Sequence[Instances]) -> Self:
         return cls(
             np.concatenate([image.bbox for image in images], dtype=np.float64),
             np.concatenate([image.label for image in images]).astype(np.int64),

@@ -51,14 +51,14 @@ class MaskEvaluation(Evaluation[MaskScores | None]):
 
     def add(self, batch: Sequence[ImageResult]) -> None:
         for position, truth, found in batch:
-            if found.mask is None or (labelled := self._true_mask(position)) is None:
+            if found.class_mask is None or (labelled := self._true_mask(position)) is None:
                 continue
-            if found.mask.shape != labelled.shape:
+            if found.class_mask.shape != labelled.shape:
                 raise UserError(
-                    f"image {truth.id}: the predicted mask has the shape {found.mask.shape}, "
+                    f"image {truth.id}: the predicted mask has the shape {found.class_mask.shape}, "
                     f"but the true one {labelled.shape}"
                 )
-            self._count(labelled.ravel(), found.mask.ravel())
+            self._count(labelled.ravel(), found.class_mask.ravel())
 
     def _count(self, labelled: Array, predicted: Array) -> None:
         for start in range(0, len(labelled), _PIXELS_AT_ONCE):

@@ -7,13 +7,13 @@ from chainercv.evaluations import calc_detection_voc_ap
 
 from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
 from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class
-from chainer_det.metrics.truth import Truth
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 
 def voc_average_precision(
-    truths: Sequence[Truth],
-    detections: Sequence[Detections],
+    truths: Sequence[Record],
+    detections: Sequence[Instances],
     n_classes: int,
     use_07_metric: bool = False,
     iou_thresh: float = 0.5,

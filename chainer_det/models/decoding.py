@@ -5,7 +5,7 @@ from chainercv.utils import non_maximum_suppression
 
 from chainer_det.kernels.cpu.boxes import vote
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Column, Instances
 
 
 def encode(anchors: Array, bbox: Array) -> Array:
@@ -43,12 +43,14 @@ def select_detections(
     vote_thresh: float | None = None,
     limit: int | None = None,
     lowest_voter: float = 0,
-) -> Detections:
-    """Threshold and suppress each class. `scores` is (R, C), and `bbox` (R, 4) or (R, C, 4).
+    **fields: Column,
+) -> Instances:
+    """Thresholds and suppresses each class. `scores` is (R, C), and `bbox` (R, 4) or (R, C, 4).
 
     With `vote_thresh`, a box becomes the mean by score of the candidates with that IoU or more.
     Those with a score of `lowest_voter` or more take part, so `score_thresh` never moves a box.
     At most `limit` detections are kept: the best of all classes.
+    Each of `fields` has R rows, and a detection gets the row of its candidate.
     """
     parts, lowest = [], min(score_thresh, lowest_voter) if vote_thresh else score_thresh
     for label, score in enumerate(np.ascontiguousarray(scores.T)):
@@ -64,5 +66,8 @@ def select_detections(
         if vote_thresh:
             voted = votes[keep]
             kept[voted] = vote(kept[voted], candidates[votes], ranked[votes], vote_thresh)
-        parts.append(Detections(kept, np.full(len(kept), label, np.int32), ranked[keep]))
-    return Detections.joined(parts).best(limit)
+        parts.append((kept, np.full(len(kept), label, np.int32), ranked[keep], rows[keep]))
+    kept, labels, kept_scores, rows = map(np.concatenate, zip(*parts))
+    found = Instances(kept, labels, score=kept_scores, row=rows).best(limit)
+    rows = found.fields["row"]
+    return found.without("row").replace(**{name: field[rows] for name, field in fields.items()})

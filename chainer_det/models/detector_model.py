@@ -14,14 +14,14 @@ from chainer_det.data.images import to_chw
 from chainer_det.errors import UserError
 from chainer_det.models.weights.layout import WeightLayout
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections, as_chainercv
+from chainer_det.structures.samples import Prediction, as_chainercv
 
 # A user's `predict` gets float32 images at full size, so large ones go a few at a time.
 _MAX_PIXELS_AT_ONCE = 16_000_000
 
 
 class Predictor(Protocol):
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         """One batch of HWC RGB images from 0 to 255, of any real type.
 
         `images` may decode each when it is asked for; a predictor lets go of it before the next.
@@ -43,7 +43,7 @@ class DetectorModel(chainer.Chain):
     predicts_masks = False
 
     @abc.abstractmethod
-    def detect(self, images: Iterable[Array]) -> list[Detections]: ...
+    def detect(self, images: Iterable[Array]) -> list[Prediction]: ...
 
     @abc.abstractmethod
     def set_input_size(self, size: int | Size) -> None:
@@ -76,8 +76,8 @@ class _OwnPredictor:
     def __init__(self, model: chainer.Link) -> None:
         self.model = model
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
-        found: list[Detections] = []
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
+        found: list[Prediction] = []
         waiting: list[Array] = []
         for image in images:
             waiting.append(to_chw(image))
@@ -86,30 +86,24 @@ class _OwnPredictor:
                 waiting = []
         return found + self._predict(waiting) if waiting else found
 
-    def _predict(self, imgs: list[Array]) -> list[Detections]:
+    def _predict(self, imgs: list[Array]) -> list[Prediction]:
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             results = list(self.model.predict(imgs))
         if len(results) == len(imgs) and all(map(_is_mask, results)):
-            return [only_mask(to_cpu(mask)) for mask in results]
+            return [Prediction(class_mask=to_cpu(mask).astype(np.int16)) for mask in results]
         if len(results) != 3:
             raise UserError(
                 f"{type(self.model).__name__}.predict must return (bboxes, labels, scores), "
                 "or a list with one (height, width) array of integer classes for each image"
             )
         return [
-            Detections(np.asarray(bbox).reshape(-1, 4), np.asarray(label), np.asarray(score))
+            Prediction.of(np.asarray(bbox).reshape(-1, 4), np.asarray(label), np.asarray(score))
             for bbox, label, score in zip(*results)
         ]
 
 
 def _is_mask(result: Array) -> bool:
     return getattr(result, "ndim", None) == 2 and result.dtype.kind in "iub"
-
-
-def only_mask(mask: Array) -> Detections:
-    """What a model that finds no boxes gives."""
-    bbox, score = np.zeros((0, 4), np.float32), np.zeros(0, np.float32)
-    return Detections(bbox, np.zeros(0, np.int32), score, mask.astype(np.int16))
 
 
 def thresholds_of(predictor: Predictor) -> tuple[float, float]:

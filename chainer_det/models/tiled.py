@@ -12,8 +12,10 @@ import numpy as np
 from chainer_det.data.tiles import Tiles
 from chainer_det.kernels.cpu.boxes import suppress
 from chainer_det.models.detector_model import Predictor, thresholds_of, with_threshold
+from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size, box_areas, intersections, paired_ious
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Prediction
 
 _BATCH_SIZE = 4
 _EDGE_MARGIN = 0.004  # Of a tile's side. A box that ends this near an inner edge is cut by it.
@@ -26,7 +28,7 @@ class TiledPredictor:
     def __init__(self, predictor: Predictor, tiles: Tiles) -> None:
         self._predictor, self._tiles = predictor, tiles
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         threshold, lowest = thresholds_of(self._predictor)
         # Detections below the threshold have a say in the boxes of those above it.
         needed = _least_with_a_say(threshold, lowest)
@@ -34,32 +36,32 @@ class TiledPredictor:
             return [self._detect(image, self._predictor, lowest) for image in images]
         predictor = with_threshold(self._predictor, needed)
         results = (self._detect(image, predictor, lowest) for image in images)
-        return [found.only(found.score >= threshold) for found in results]
+        return [replace(r, instances=r.instances[r.instances.score >= threshold]) for r in results]
 
-    def _detect(self, image: Array, predictor: Predictor, lowest: float) -> Detections:
+    def _detect(self, image: Array, predictor: Predictor, lowest: float) -> Prediction:
         size = (image.shape[0], image.shape[1])
         windows, (overall,) = self._tiles.windows(size), predictor.detect([image])
         if len(windows) == 1:
             return overall
-        large = (overall.bbox[:, 2:] - overall.bbox[:, :2]).max(axis=1) > self._tiles.shared
-        whole, pieces, sources = [overall.only(large)], [], []
-        mask = None if overall.mask is None else np.empty_like(overall.mask)
+        bbox = overall.instances.bbox
+        large = (bbox[:, 2:] - bbox[:, :2]).max(axis=1) > self._tiles.shared
+        whole, pieces, sources = [overall.instances[large]], [], []
+        mask = None if overall.class_mask is None else np.empty_like(overall.class_mask)
         for start in range(0, len(windows), _BATCH_SIZE):
             batch = windows[start : start + _BATCH_SIZE]
             tiles = (image[top:bottom, left:right] for top, left, bottom, right in batch)
-            for window, found in zip(batch, predictor.detect(tiles)):
-                if mask is not None and found.mask is not None:
-                    self._paste(mask, found.mask, window)
-                found = Detections(
-                    found.bbox + np.tile(window[:2], 2).astype(np.float32), found.label, found.score
-                )
+            for window, in_tile in zip(batch, predictor.detect(tiles)):
+                if mask is not None and in_tile.class_mask is not None:
+                    self._paste(mask, in_tile.class_mask, window)
+                found = in_tile.instances.transformed(Affine.shift(window[:2]))
                 cut, seen_by_neighbour = self._cuts(found.bbox, window, size)
-                whole.append(found.only(~cut))
-                pieces.append(found.only(cut & ~seen_by_neighbour))
+                whole.append(found[~cut])
+                pieces.append(found[cut & ~seen_by_neighbour])
                 sources += [window] * len(pieces[-1])
-        objects = _suppressed(Detections.joined(whole))
-        joined = _joined(Detections.joined(pieces), np.reshape(sources, (-1, 4)), objects, lowest)
-        return replace(_suppressed(Detections.joined([objects, joined])), mask=mask)
+        objects = _suppressed(Instances.concat(whole))
+        joined = _joined(Instances.concat(pieces), np.reshape(sources, (-1, 4)), objects, lowest)
+        objects = _suppressed(Instances.concat([objects, joined]))
+        return replace(overall, instances=objects, class_mask=mask)
 
     def _cuts(self, bbox: Array, window: Array, size: Size) -> tuple[Array, Array]:
         """Which boxes end at an inner edge, and which of those the next tile sees more of."""
@@ -76,13 +78,13 @@ class TiledPredictor:
         mask[top + skip_y : bottom, left + skip_x : right] = part[skip_y:, skip_x:]
 
 
-def _suppressed(found: Detections) -> Detections:
-    found = found.only(np.argsort(-found.score, kind="stable"))
+def _suppressed(found: Instances) -> Instances:
+    found = found.by_score()
     keep = np.zeros(len(found), bool)
     for label in np.unique(found.label):
         rows = np.flatnonzero(found.label == label)
         keep[rows[suppress(found.bbox[rows].astype(np.float32), _SAME_OBJECT_IOU)]] = True
-    return found.only(keep)
+    return found[keep]
 
 
 def _least_with_a_say(score: float, lowest: float) -> float:
@@ -90,10 +92,10 @@ def _least_with_a_say(score: float, lowest: float) -> float:
     return max(score / 2, min(score, lowest))
 
 
-def _joined(pieces: Detections, windows: Array, objects: Detections, lowest: float) -> Detections:
+def _joined(pieces: Instances, windows: Array, objects: Instances, lowest: float) -> Instances:
     """The objects that were found only in pieces. `windows` holds each piece's tile."""
     order = np.argsort(-pieces.score, kind="stable")[:_MAX_PIECES]
-    pieces, windows = pieces.only(order), windows[order]
+    pieces, windows = pieces[order], windows[order]
     bbox, free, first_pieces = pieces.bbox.copy(), np.ones(len(pieces), bool), []
     for i, (box, label, score) in enumerate(zip(pieces.bbox, pieces.label, pieces.score)):
         if not free[i]:
@@ -110,7 +112,7 @@ def _joined(pieces: Detections, windows: Array, objects: Detections, lowest: flo
             group += matching.tolist()
         bbox[i] = [*pieces.bbox[group, :2].min(axis=0), *pieces.bbox[group, 2:].max(axis=0)]
         first_pieces.append(i)
-    return replace(pieces, bbox=bbox).only(np.array(first_pieces, int))
+    return pieces.replace(bbox=bbox)[np.array(first_pieces, int)]
 
 
 def _agree(bbox: Array, windows: Array, piece: int, others: Array) -> Array:

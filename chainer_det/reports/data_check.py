@@ -172,8 +172,10 @@ def write_previews(loader: Loader, folder: Path, outputs: Outputs) -> None:
         size = encoder.input_size(scene.size) if encoder else scene.size
         for kind, sample in (("raw", dataset.sample(i)), ("augmented", scene.render(size))):
             path = outputs.claim_free_name(folder / f"{i:06}_{kind}.png")
-            pixels = overlay(sample.image, sample.mask)
-            picture = draw_boxes(pixels, sample.bbox, sample.label, dataset.label_names)
+            pixels = overlay(sample.image, sample.class_mask)
+            picture = draw_boxes(
+                pixels, sample.instances.bbox, sample.instances.label, dataset.label_names
+            )
             outputs.write(path, encode_picture(picture, path.suffix), sync=False)
 
 

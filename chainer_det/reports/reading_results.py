@@ -9,12 +9,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.formats.parsing.finding_files import fold, path_parts
 from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.names import key_keeping_apart
 from chainer_det.errors import UserError, listing
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class _Row(msgspec.Struct, gc=False):
     category_name: str | None = None
 
 
-def read_results(path: Path, dataset: DetectionDataset, reduced: bool = False) -> list[Detections]:
+def read_results(path: Path, dataset: DetectionDataset, reduced: bool = False) -> list[Instances]:
     """Each image's detections. File and class names are matched before ids.
 
     `reduced` says that the config leaves classes out, so rows of unknown classes are dropped.
@@ -69,7 +70,8 @@ def read_results(path: Path, dataset: DetectionDataset, reduced: bool = False) -
         logger.warning(f"{path}: {n_dropped} detections are of classes that the config leaves out.")
     tables = (np.array(part).reshape(-1, 6) for part in found)
     return [
-        Detections(t[:, :4].astype(np.float32), t[:, 4].astype(np.int32), t[:, 5]) for t in tables
+        Instances(t[:, :4].astype(np.float32), t[:, 4].astype(np.int32), score=t[:, 5])
+        for t in tables
     ]
 
 

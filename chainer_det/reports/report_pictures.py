@@ -63,7 +63,7 @@ def _with_mistakes(scored: ScoredBoxes, i: int) -> Picture:
     missed, false_alarms, hits = scored.analysis.mistakes(i, scored.threshold)
 
     def detected(chosen: Array, outcome: Outcome) -> list[Box]:
-        best = found.only(chosen).best(MAX_BOXES_DRAWN)
+        best = found[chosen].best(MAX_BOXES_DRAWN)
         rows = zip(best.bbox.tolist(), best.label, best.score)
         return [Box(box, outcome, f"{names[label]} {score:.2f}") for box, label, score in rows]
 

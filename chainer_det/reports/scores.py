@@ -9,14 +9,15 @@ import numpy as np
 
 from chainer_det.config.components import components_in
 from chainer_det.config.tree import Section
-from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.inference.sinks.detections_file import result_rows
 from chainer_det.metrics.analysis import Analysis, Suspect, is_scored
 from chainer_det.metrics.coco import SIZE_LIMITS, CocoScores, coco_scores
 from chainer_det.metrics.segmentation import MaskScores
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.structures.boxes import Array, to_xywh
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 
 Scores = dict[str, Any]  # A JSON object; docs/scoring.md lists its keys.
 
@@ -30,7 +31,7 @@ class ScoredBoxes:
     """What the report and `detections.json` need besides the scores."""
 
     dataset: DetectionDataset
-    detections: list[Detections]
+    detections: list[Instances]
     analysis: Analysis
     threshold: float  # That of the best F1.
     suspects: list[Suspect]  # Those of the scores' `label_errors`, in the same order.
@@ -57,7 +58,7 @@ class ScoredRun:
 
 
 def score_boxes(
-    config: Section, dataset: DetectionDataset, detections: list[Detections]
+    config: Section, dataset: DetectionDataset, detections: list[Instances]
 ) -> tuple[Scores, ScoredBoxes]:
     names, truths = dataset.label_names, [dataset.record(i) for i in range(len(dataset))]
     voc_ap = voc_average_precision(truths, detections, len(names), **_voc_settings(config))
@@ -116,9 +117,7 @@ def _by_size(truths: Sequence[Record], coco: CocoScores) -> Scores:
     }
 
 
-def _label_error(
-    suspect: Suspect, truth: Record, found: Detections, names: Sequence[str]
-) -> Scores:
+def _label_error(suspect: Suspect, truth: Record, found: Instances, names: Sequence[str]) -> Scores:
     return {
         "image_id": truth.id,
         "file_name": truth.file,

@@ -1,91 +1,99 @@
-"""What goes into a detector and what comes out, for one image."""
+"""One image's annotations, what goes into a model for it, and what comes out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from chainer_det.structures.boxes import Array, Size, clip_boxes
+from chainer_det.structures.boxes import Array, Size, box_areas
+from chainer_det.structures.instances import Column, Instances
 
-VOID = -1  # In a mask: no class is known here.
+VOID = -1  # In a class mask: no class is known here.
+SCORING_FIELDS = ("difficult", "crowd", "area")  # A record has them, and a sample does not.
+
+
+@dataclass(frozen=True)
+class Record:
+    """An image's annotations, difficult and crowd boxes included."""
+
+    file: str | None  # None for a generated image.
+    id: int | str
+    size: Size  # Height and width.
+    bbox: Array  # (R, 4) float32: y_min, x_min, y_max, x_max.
+    label: Array  # (R,) int32.
+    difficult: Array  # (R,) bool.
+    crowd: Array  # (R,) bool.
+    area: Array  # (R,) float32: as annotated, or else the box's.
+    fields: Mapping[str, Column] = field(default_factory=dict)  # Any others, such as outlines.
+
+    @classmethod
+    def of(cls, file: str | None, id: int | str, size: Size, instances: Instances) -> Self:
+        """By default no object is flagged, and each has the area of its box."""
+        fields, bbox = dict(instances.fields), instances.bbox
+        difficult, crowd = (
+            fields.pop(name) if name in fields else np.zeros(len(bbox), bool)
+            for name in ("difficult", "crowd")
+        )
+        area = fields.pop("area") if "area" in fields else box_areas(bbox)
+        return cls(file, id, size, bbox, instances.label, difficult, crowd, area, fields)
+
+    @classmethod
+    def of_plain_boxes(cls, id: int, size: Size, bbox: Array, label: Array) -> Self:
+        return cls.of(None, id, size, Instances(bbox, label))
+
+    @property
+    def instances(self) -> Instances:
+        scoring = {name: getattr(self, name) for name in SCORING_FIELDS}
+        return Instances(self.bbox, self.label, **scoring, **self.fields)
+
+    @property
+    def name(self) -> str:
+        return self.file or f"image {self.id}"
+
+    def with_instances(self, instances: Instances) -> Self:
+        return self.of(self.file, self.id, self.size, instances)
+
+    def only(self, keep: Array) -> Self:
+        return self.with_instances(self.instances[keep])
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An annotated image. Augmentations change it through a `Scene`."""
+    """An image with what a model should learn from it. Augmentations change it in a `Scene`."""
 
     image: Array  # (H, W, 3) uint8 RGB.
-    bbox: Array  # (R, 4) float32.
-    label: Array  # (R,) int32.
-    difficult: Array  # (R,) bool.
-    crowd: Array  # (R,) bool.
-    mask: Array | None = None  # (H, W) int16: 0 for the background, a label plus 1, or VOID.
+    instances: Instances = field(default_factory=Instances.empty)
+    class_mask: Array | None = None  # (H, W) int16: 0 for the background, a label plus 1, or VOID.
+    image_labels: Array | None = None  # (C,) float32: from 0 to 1 for each class.
 
     @classmethod
-    def of(cls, image: Array, bbox: Array, label: Array, mask: Array | None = None) -> Self:
-        """With no box flagged."""
-        unset = np.zeros(len(bbox), bool)
-        return cls(image, bbox, label, unset, unset, mask)
-
-    @classmethod
-    def with_boxes_of(cls, parts: Sequence["Sample"], image: Array, mask: Array | None) -> Self:
-        """An image that was made from `parts`, whose boxes are already in its coordinates."""
-        columns = zip(*((part.bbox, part.label, part.difficult, part.crowd) for part in parts))
-        bbox, label, difficult, crowd = map(np.concatenate, columns)
-        return cls(image, bbox, label, difficult, crowd, mask)
+    def of(cls, image: Array, bbox: Array, label: Array, class_mask: Array | None = None) -> Self:
+        return cls(image, Instances(bbox, label), class_mask)
 
     @property
     def size(self) -> Size:
         return self.image.shape[0], self.image.shape[1]
 
-    def only(self, keep: Array) -> Self:
-        """With the boxes that `keep` selects."""
-        return replace(
-            self,
-            bbox=self.bbox[keep],
-            label=self.label[keep],
-            difficult=self.difficult[keep],
-            crowd=self.crowd[keep],
-        )
+
+def _nothing_found() -> Instances:
+    return Instances.empty().replace(score=np.zeros(0, np.float32))
 
 
 @dataclass(frozen=True)
-class Detections:
-    """What a model found in an image."""
+class Prediction:
+    """What a model found in an image. Its parts are those of a `Sample`."""
 
-    bbox: Array  # (R, 4) float32.
-    label: Array  # (R,) int32.
-    score: Array  # (R,) float32.
-    mask: Array | None = None  # As a sample's.
+    instances: Instances = field(default_factory=_nothing_found)  # With the field `score`.
+    class_mask: Array | None = None
+    image_labels: Array | None = None  # (C,) float32: the probability of each class.
 
     @classmethod
-    def joined(cls, parts: Sequence["Detections"]) -> Self:
-        """The boxes of all `parts`, without a mask."""
-        return cls(*map(np.concatenate, zip(*((p.bbox, p.label, p.score) for p in parts))))
-
-    def __len__(self) -> int:
-        return len(self.bbox)
-
-    def only(self, keep: Array) -> Self:
-        return replace(self, bbox=self.bbox[keep], label=self.label[keep], score=self.score[keep])
-
-    def best(self, limit: int | None) -> Self:
-        """The `limit` highest scores, in their present order."""
-        if limit is None or len(self) <= limit:
-            return self
-        return self.only(np.sort(np.argsort(-self.score, kind="stable")[:limit]))
-
-    def scaled(self, factors: Array) -> Self:
-        """With the boxes stretched along y and x."""
-        return replace(self, bbox=self.bbox * np.tile(factors, 2).astype(np.float32))
-
-    def clipped(self, size: Size) -> Self:
-        """Cut to the image, without the boxes that lie outside it."""
-        bbox, has_area = clip_boxes(self.bbox, size)
-        return replace(self, bbox=bbox).only(has_area)
+    def of(cls, bbox: Array, label: Array, score: Array, class_mask: Array | None = None) -> Self:
+        return cls(Instances(bbox, label, score=score), class_mask)
 
 
-def as_chainercv(found: Sequence[Detections]) -> tuple[list[Array], list[Array], list[Array]]:
-    """What ChainerCV's `predict` returns: the boxes, labels and scores of each image."""
-    return [d.bbox for d in found], [d.label for d in found], [d.score for d in found]
+def as_chainercv(predictions: Sequence[Prediction]) -> tuple[list[Array], list[Array], list[Array]]:
+    """Returns what ChainerCV's `predict` does: the boxes, labels and scores of each image."""
+    found = [prediction.instances for prediction in predictions]
+    return [own.bbox for own in found], [own.label for own in found], [own.score for own in found]

@@ -6,8 +6,8 @@ import pytest
 from chainer_det import load_config
 from chainer_det.builder.auto import measure_boxes
 from chainer_det.data import Shapes
-from chainer_det.data.dataset import Record
 from chainer_det.models.auto import detection_limit
+from chainer_det.structures.samples import Record
 from tests.support import blank_image, logged, train, write
 
 

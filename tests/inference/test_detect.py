@@ -14,8 +14,8 @@ import chainer_det
 from chainer_det import load_detector
 from chainer_det.data import Shapes
 from chainer_det.errors import UserError
-from chainer_det.models.detector_model import only_mask
 from chainer_det.models.ssd.network import SSD
+from chainer_det.structures.samples import Prediction
 from tests.support import train
 
 PIXELS = Shapes("detect", 1, 64).pixels(0)[:48]
@@ -84,7 +84,9 @@ def test_the_best_threshold_belongs_to_its_weights(cli, run):
 
 def test_masks_are_written_as_labels_and_overlays(cli, run, monkeypatch):
     mask = np.tile(np.arange(64) // 32 * 3, (48, 1))
-    monkeypatch.setattr(SSD, "detect", lambda self, images: [only_mask(mask) for _ in images])
+    monkeypatch.setattr(
+        SSD, "detect", lambda self, images: [Prediction(class_mask=mask) for _ in images]
+    )
     Image.fromarray(PIXELS).save("a.png")
     cli("predict", run, "a.png", "--out", "out")
     np.testing.assert_array_equal(Image.open("out/masks/a.png"), mask)

@@ -10,7 +10,7 @@ from chainer_det import load_detector
 from chainer_det.data import Shapes
 from chainer_det.metrics.evaluation import ImageResult
 from chainer_det.metrics.segmentation import MaskEvaluation
-from chainer_det.models.detector_model import only_mask
+from chainer_det.structures.samples import Prediction
 from tests.support import read_log, train, write
 
 SEGNET = """\
@@ -45,7 +45,7 @@ def test_merged_counts_give_chainercvs_scores():
     guesses = [rng.integers(0, 4, (5 + i, 7)) for i in range(5)]
     ranks = [MaskEvaluation(5, lambda i: truths[i]) for _ in range(2)]
     for i, guess in enumerate(guesses):
-        ranks[i % 2].add([ImageResult(i, None, only_mask(guess))])
+        ranks[i % 2].add([ImageResult(i, None, Prediction(class_mask=guess))])
     ranks[0].merge(pickle.loads(pickle.dumps(ranks[1])))
     ours = ranks[0].result()
     for key, value in eval_semantic_segmentation(guesses[:4], truths[:4]).items():

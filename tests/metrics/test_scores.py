@@ -19,10 +19,15 @@ from chainer_det.data import COCO, Record
 from chainer_det.metrics.analysis import Analysis
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
-from chainer_det.structures.samples import Detections, as_chainercv
+from chainer_det.structures.instances import Instances
 from tests.support import SHARED, needs_shared
 
-NOTHING = Detections(np.empty((0, 4), "f"), np.empty(0, "i"), np.empty(0, "f"))
+
+def scored(bbox, label, score):
+    return Instances(bbox, label, score=score)
+
+
+NOTHING = scored(np.empty((0, 4), "f"), np.empty(0, "i"), np.empty(0, "f"))
 PUBLISHED = [0.503647, 0.696973, 0.571667, 0.593252, 0.557991, 0.489363]
 PUBLISHED += [0.386813, 0.593680, 0.595353, 0.654764, 0.603130, 0.553744]
 
@@ -37,7 +42,7 @@ def test_voc_by_hand():
     bbox = [[0, x, 10, x + 10] for x in (0, 20, 40, 60)]
     truths = [truth(bbox, [0] * 4, difficult=[0, 1, 0, 0])]
     found = [
-        Detections(
+        scored(
             np.float32([*bbox[:2], [90, 90, 99, 99], bbox[2]]),
             np.zeros(4, "i"),
             np.float32([4, 3, 2, 1]),
@@ -74,7 +79,7 @@ def coco_problem(seed, crowd_share):
             np.hstack([b[:, 1::-1], b[:, 1::-1] + b[:, :1:-1]]).astype("f") for b in (xywh, near)
         ]
         truths.append(truth(corners[0], label, crowd=crowd))
-        found.append(Detections(corners[1], guess, score))
+        found.append(scored(corners[1], guess, score))
         for box, category, is_crowd in zip(xywh.tolist(), label.tolist(), crowd.tolist()):
             boxes.append(dict(id=len(boxes) + 1, image_id=image, category_id=category, bbox=box))
             boxes[-1].update(iscrowd=is_crowd, area=box[2] * box[3])
@@ -104,7 +109,7 @@ def test_the_kinds_of_error_are_hotcocos(seed):
     for row, score in zip(results, np.random.default_rng(seed).random(len(results))):
         row["score"] = score
     found = [
-        replace(own, score=np.array([row["score"] for row in results if row["image_id"] == image]))
+        own.replace(score=np.array([row["score"] for row in results if row["image_id"] == image]))
         for image, own in enumerate(found)
     ]
     reference = hotcoco.COCO(content)
@@ -126,9 +131,9 @@ def test_voc_scores_are_chainercvs(seed, use_07_metric, iou_thresh):
     truths = [replace(t, difficult=t.crowd, crowd=t.difficult) for t in truths]
     columns = zip(*((t.bbox, t.label, t.difficult) for t in truths))
     with np.errstate(invalid="ignore"), warnings.catch_warnings(action="ignore"):
-        expected = eval_detection_voc(*as_chainercv(found), *columns, iou_thresh, use_07_metric)[
-            "ap"
-        ]
+        expected = eval_detection_voc(
+            *zip(*((f.bbox, f.label, f.score) for f in found)), *columns, iou_thresh, use_07_metric
+        )["ap"]
     ours = voc_average_precision(truths, found, 4, use_07_metric, iou_thresh)
     np.testing.assert_allclose(ours[: len(expected)], expected, atol=1e-12)
 
@@ -142,7 +147,7 @@ def test_memory_does_not_grow_with_detections_times_boxes(side):
             truth(bbox, [0] * n, crowd=np.arange(n) % 9 == 1, difficult=np.arange(n) % 9 == 2)
         ]
         near = np.float32(bbox.repeat(3, 0) + rng.normal(0, 4, (3 * n, 4)))
-        found = [Detections(near, np.zeros(3 * n, "i"), np.float32(rng.random(3 * n)))]
+        found = [scored(near, np.zeros(3 * n, "i"), np.float32(rng.random(3 * n)))]
         analysis = Analysis(truths, found, 1)
         analysis.suspects(0), analysis.mistakes(0, 0), analysis.best_f1()
         assert analysis.confusion(0)[0].sum() == analysis.n_boxes[0]
@@ -174,7 +179,7 @@ def test_the_published_coco_review_scores(ids_from_zero):
         x, y, w, h = np.array([row["bbox"] for row in rows]).reshape(-1, 4).T
         label = np.int32([labels[row["category_id"]] for row in rows])
         found.append(
-            Detections(
+            scored(
                 np.float32([y, x, y + h, x + w]).T, label, np.float32([r["score"] for r in rows])
             )
         )
@@ -195,7 +200,7 @@ def test_each_flag_has_its_own_rule_in_every_score(flag, extra, expected):
     """A crowd excuses what lies in it, and a difficult box only what matches it."""
     truths = [truth([[0, 0, 50, 50], [100, 100, 200, 200]], [0, 0], **{flag: [0, 1]})]
     bbox = np.float32([*extra, [0, 0, 50, 50]])
-    found = [Detections(bbox, np.zeros(len(bbox), "i"), np.linspace(0.9, 0.5, len(bbox)))]
+    found = [scored(bbox, np.zeros(len(bbox), "i"), np.linspace(0.9, 0.5, len(bbox)))]
     assert voc_average_precision(truths, found, 1)[0] == pytest.approx(expected)
     assert coco_scores(truths, found, 1).summary["ap50"] == pytest.approx(expected)
     assert Analysis(truths, found, 1).curve().precision[-1] == expected
@@ -204,9 +209,7 @@ def test_each_flag_has_its_own_rule_in_every_score(flag, extra, expected):
 def test_a_hit_inside_a_crowd_still_counts():
     truths = [truth([[0, 0, 50, 50], [0, 0, 60, 60]], [0, 0], crowd=[0, 1])]
     found = [
-        Detections(
-            np.float32([[0, 0, 58, 58], [0, 0, 50, 50]]), np.int32([0, 0]), np.float32([2, 1])
-        )
+        scored(np.float32([[0, 0, 58, 58], [0, 0, 50, 50]]), np.int32([0, 0]), np.float32([2, 1]))
     ]
     assert voc_average_precision(truths, found, 1) == [1]
 
@@ -217,6 +220,6 @@ def test_a_flagged_box_causes_no_kind_of_error(flag, n_on_flagged):
     plain, flagged = [0, 0, 50, 50], [100, 100, 200, 200]
     truths = [truth([plain, flagged], [0, 0], **{flag: [0, 1]})]
     bbox = np.float32([*[flagged] * n_on_flagged, plain])
-    found = [Detections(bbox, np.zeros(len(bbox), "i"), np.linspace(0.9, 0.5, len(bbox)))]
+    found = [scored(bbox, np.zeros(len(bbox), "i"), np.linspace(0.9, 0.5, len(bbox)))]
     assert set(coco_scores(truths, found, 1, with_errors=True).errors.values()) == {(0, 0)}
     assert Analysis(truths, found, 1).suspects(0) == []

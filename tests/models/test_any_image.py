@@ -39,7 +39,7 @@ def test_a_wide_ssd_finds_the_box_that_its_targets_encode(keep_aspect):
     assert model(x)[0].shape == offsets.shape
     logits = np.stack([labels == 0, labels > 0], axis=2).astype("f") * 20
     model.forward = lambda _: tuple(map(chainer.Variable, (offsets, logits)))
-    np.testing.assert_allclose(model.detect([image])[0].bbox, bbox, atol=0.01)
+    np.testing.assert_allclose(model.detect([image])[0].instances.bbox, bbox, atol=0.01)
 
 
 def test_a_wide_ssd_trains_and_exports(cli):

@@ -12,7 +12,7 @@ from chainer_det.inference.onnx_model import build_onnx
 from chainer_det.models.decoding import select_detections
 from chainer_det.models.detector_model import predictor_of
 from chainer_det.models.tiled import in_tiles
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 from tests.support import MODELS, build, experiment
 
 IMAGE = Shapes("test", 1, 112).pixels(0)
@@ -41,20 +41,20 @@ def test_no_family_moves_a_box_with_or_without_tiles_or_in_the_export(family):
     assert model.score_thresh == model.lowest_score  # What `eval` runs at.
     for tiles in (None, Tiles(64, 8)):
         predictor, model.score_thresh = in_tiles(model, tiles), 0
-        (everything,) = predictor.detect([IMAGE])
+        everything = predictor.detect([IMAGE])[0].instances
         thresholds = np.quantile(everything.score, [0.5, 0.9]).tolist()
         for threshold in (model.lowest_score, *thresholds):
             model.score_thresh = threshold
-            (found,) = predictor.detect([IMAGE])
-            wanted = everything.only(everything.score >= model.score_thresh)
+            found = predictor.detect([IMAGE])[0].instances
+            wanted = everything[everything.score >= model.score_thresh]
             assert len(wanted) > 3
             np.testing.assert_array_equal(rows(found), rows(wanted))
 
     model.score_thresh = 0
-    (everything,) = model.detect([IMAGE])
+    everything = model.detect([IMAGE])[0].instances
     model.score_thresh = float(np.quantile(everything.score, 0.9))
     session = onnxruntime.InferenceSession(build_onnx(model, None).SerializeToString())
-    exported = rows(Detections(*session.run(None, {"image": to_chw(IMAGE).copy()})))
+    exported = rows(Prediction.of(*session.run(None, {"image": to_chw(IMAGE).copy()})).instances)
     gaps = np.abs(exported[:, None] - rows(everything)).max(axis=2).min(axis=1)
     assert len(gaps) > 3 and (gaps < 0.01).mean() >= 0.9  # Near ties may fall either way.
 
@@ -86,5 +86,5 @@ def test_an_object_keeps_its_piece_that_is_below_the_threshold(threshold):
     image, model = np.zeros((40, 112, 3), np.uint8), Halves()
     image[:, 10:100, 0], image[:, :48, 1], image[:, 48:, 1] = 255, 90, 60
     model.score_thresh = threshold
-    (found,) = in_tiles(predictor_of(model), Tiles(64, 16)).detect([image])
+    found = in_tiles(predictor_of(model), Tiles(64, 16)).detect([image])[0].instances
     assert found.bbox.tolist() == [[0, 10, 20, 100]] and model.score_thresh == threshold

@@ -13,7 +13,7 @@ from chainer_det.data.augment.scene import Scene
 from chainer_det.data.formats.table import CSV
 from chainer_det.data.tiles import RandomTile, Tiles
 from chainer_det.models.tiled import TiledPredictor
-from chainer_det.structures.samples import Detections, Sample
+from chainer_det.structures.samples import Prediction, Sample
 from tests.support import MODELS, assert_same_run, blank_image, build, experiment, train, write
 
 
@@ -28,13 +28,17 @@ class Blobs:
 
     def find(self, plane):
         x, y, w, h, _ = cv2.connectedComponentsWithStats(plane, connectivity=4)[2][1:].T
-        found = Detections(
+        found = Prediction.of(
             np.float32([y, x, y + h, x + w]).T,
             0 * x,
             np.full(len(x), 0.9, "f"),
             (plane > 0).astype("i2"),
         )
-        return found.only(np.full(len(x), max(plane.shape) <= (self.largest or np.inf)))
+        return (
+            found
+            if max(plane.shape) <= (self.largest or np.inf)
+            else Prediction(class_mask=found.class_mask)
+        )
 
 
 def painted(bbox, size):
@@ -64,14 +68,14 @@ def test_an_object_of_any_size_and_place_is_found_once(top, left, height, width,
     bbox = [[top, left, min(top + height, 300), min(left + width, 380)]]
     predictor = TiledPredictor(Blobs(None if sees_whole else 100), Tiles(100, 24))
     (found,) = predictor.detect([painted(bbox, (300, 380))])
-    assert found.bbox.tolist() == bbox
-    np.testing.assert_array_equal(found.mask, painted(bbox, (300, 380))[..., 0] > 0)
+    assert found.instances.bbox.tolist() == bbox
+    np.testing.assert_array_equal(found.class_mask, painted(bbox, (300, 380))[..., 0] > 0)
 
 
 def test_neighbours_on_seams_stay_apart():
     bbox = [[y, x, y + 11, x + 11] for y in range(0, 280, 14) for x in range(0, 360, 13)]
     (found,) = TiledPredictor(Blobs(100), Tiles(100, 24)).detect([painted(bbox, (300, 380))])
-    assert sorted(found.bbox.tolist()) == bbox
+    assert sorted(found.instances.bbox.tolist()) == bbox
 
 
 def test_training_crops_keep_the_scale_and_mostly_hold_an_object():
@@ -81,10 +85,12 @@ def test_training_crops_keep_the_scale_and_mostly_hold_an_object():
     for scene in scenes:
         RandomTile(Tiles(128)).apply(scene, rng)
     crops = [scene.render(scene.size) for scene in scenes if scene.size == (128, 128)]
-    with_object = [crop for crop in crops if len(crop.bbox)]
+    with_object = [crop for crop in crops if len(crop.instances.bbox)]
     assert 80 < len(crops) < 100 and 50 < len(with_object) < len(crops)
     for crop in with_object:
-        np.testing.assert_array_equal(crop.image, painted(crop.bbox.astype(int), (128, 128)))
+        np.testing.assert_array_equal(
+            crop.image, painted(crop.instances.bbox.astype(int), (128, 128))
+        )
 
 
 def large_images(side=1600):

@@ -10,7 +10,7 @@ import pytest
 
 from chainer_det.data import Record, Shapes
 from chainer_det.metrics.analysis import Analysis
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
 from tests.support import ROOT, assert_same_run, blank_image, logged, train, write
 
 
@@ -21,10 +21,10 @@ def test_the_analysis_of_a_case_worked_by_hand():
     )
     truth.crowd[:], truth = False, Record(**vars(truth) | {"difficult": np.arange(4) == 3})
     # A hit, the wrong class, a second box on the first object, a difficult one, a faint hit.
-    found = Detections(
+    found = Instances(
         np.array([a, b, a, far, c], "f"),
         np.array([0, 0, 0, 0, 1]),
-        np.array([0.9, 0.8, 0.7, 0.6, 0.1]),
+        score=np.array([0.9, 0.8, 0.7, 0.6, 0.1]),
     )
     analysis = Analysis([truth], [found], 2)
     assert analysis.curve().precision == pytest.approx([1, 1 / 2, 1 / 3, 2 / 4])

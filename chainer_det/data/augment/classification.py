@@ -10,6 +10,7 @@ from chainer_det.data.augment.geometry import Scale
 from chainer_det.data.augment.mixing import Draw, MixUp
 from chainer_det.data.augment.scene import Augmentation, Example, Scene
 from chainer_det.structures.boxes import Array
+from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Sample
 
 _MAX_TRIALS = 10
@@ -69,7 +70,7 @@ class LabelMixUp(MixUp):
         assert isinstance(scene, LabelledScene) and isinstance(other, LabelledScene)
         own, theirs = scene.render(scene.size), other.render(scene.size)
         blend = cv2.addWeighted(own.image, weight, theirs.image, 1 - weight, 0)
-        scene.replace_with(Sample.with_boxes_of([own, theirs], blend, None))
+        scene.replace_with(Sample(blend, Instances.concat([own.instances, theirs.instances])))
         scene.target = weight * scene.target + (1 - weight) * other.target
 
 

@@ -3,7 +3,6 @@
 import abc
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -11,7 +10,9 @@ import numpy as np
 from chainer_det.config.kinds import Positive, Share
 from chainer_det.data.augment.geometry import IMAGENET_MEAN, Scale, reframe
 from chainer_det.data.augment.scene import Scene
+from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array
+from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import VOID, Sample
 
 Draw = Callable[[], Scene]
@@ -35,7 +36,8 @@ class MixUp(Mixing):
         own, other = scene.render(scene.size), draw().render(scene.size)
         weight = rng.beta(self.alpha, self.alpha)
         blend = cv2.addWeighted(own.image, weight, other.image, 1 - weight, 0)
-        scene.replace_with(Sample.with_boxes_of([own, other], blend, _blended_mask(own, other)))
+        instances = Instances.concat([own.instances, other.instances])
+        scene.replace_with(Sample(blend, instances, _blended_mask(own, other)))
 
 
 class Mosaic(Mixing):
@@ -59,18 +61,17 @@ class Mosaic(Mixing):
             reframe(part, (height, width), IMAGENET_MEAN, rng)
             sample = part.render(tile)
             canvas[top:bottom, left:right] = sample.image
-            if sample.mask is not None:
+            if sample.class_mask is not None:
                 mask = np.full(size, VOID, np.int16) if mask is None else mask
-                mask[top:bottom, left:right] = sample.mask
-            shift = np.array([top, left, top, left], np.float32)
-            placed.append(replace(sample, bbox=sample.bbox + shift))
-        scene.replace_with(Sample.with_boxes_of(placed, canvas, mask))
+                mask[top:bottom, left:right] = sample.class_mask
+            placed.append(sample.instances.transformed(Affine.shift((top, left))))
+        scene.replace_with(Sample(canvas, Instances.concat(placed), mask))
 
 
-def _blended_mask(first: Sample, second: Sample) -> Array | None:
+def _blended_mask(own: Sample, other: Sample) -> Array | None:
     """An object covers the other image's background. Two different classes make a pixel void."""
-    if first.mask is None or second.mask is None:
-        has_mask = first.mask is not None or second.mask is not None
-        return np.full(first.size, VOID, np.int16) if has_mask else None
-    agree = (first.mask == second.mask) | (second.mask == 0)
-    return np.where(agree, first.mask, np.where(first.mask == 0, second.mask, VOID))
+    first, second = own.class_mask, other.class_mask
+    if first is None or second is None:
+        return None if first is second else np.full(own.size, VOID, np.int16)
+    agree = (first == second) | (second == 0)
+    return np.where(agree, first, np.where(first == 0, second, VOID))

@@ -14,7 +14,9 @@ import numpy as np
 from chainer_det.data.images import to_chw, to_pixels
 from chainer_det.data.masks.label_maps import is_label_pair
 from chainer_det.errors import UserError
-from chainer_det.structures.boxes import Array, Pair, Size, clip_boxes
+from chainer_det.structures.affine import Affine
+from chainer_det.structures.boxes import Array, Pair, Size
+from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import VOID, Sample
 
 Recolour = Callable[[Array], Array]
@@ -23,13 +25,14 @@ Example = tuple[Array, ...]
 
 
 class Scene:
-    """A sample's image and mask lie at an offset on a canvas of `size`. Boxes are on the canvas.
+    """A sample's image and mask lie at an offset on a canvas of `size`. Objects are on the canvas.
 
     `iteration` is the number of updates before the one that this scene is for.
     """
 
     size: Size
-    _sample: Sample
+    instances: Instances
+    _sample: Sample  # Its own `instances` are out of date.
     _offset: Array
     _flipped: list[bool]
     _fill: Array | None  # One pixel; None while the image covers the whole canvas.
@@ -61,19 +64,15 @@ class Scene:
 
     @property
     def bbox(self) -> Array:
-        return self._sample.bbox
-
-    @property
-    def label(self) -> Array:
-        return self._sample.label
+        return self.instances.bbox
 
     def replace_with(self, sample: Sample) -> None:
-        self._sample, self.size = sample, sample.size
+        self._sample, self.instances, self.size = sample, sample.instances, sample.size
         self._offset, self._flipped = np.zeros(2, int), [False, False]
         self._fill, self._recolours = None, []
 
     def keep_boxes(self, keep: Array) -> None:
-        self._sample = self._sample.only(keep)
+        self.instances = self.instances[keep]
 
     def recolour(self, change: Recolour) -> None:
         self._recolours.append(change)
@@ -84,22 +83,19 @@ class Scene:
         """Mirror top to bottom (axis 0) or left to right (axis 1)."""
         self._flipped[axis] = not self._flipped[axis]
         self._offset[axis] = self.size[axis] - self._offset[axis] - self._sample.size[axis]
-        bbox = self.bbox.copy()
-        bbox[:, [axis, axis + 2]] = self.size[axis] - bbox[:, [axis + 2, axis]]
-        self._sample = replace(self._sample, bbox=bbox)
+        self.instances = self.instances.transformed(Affine.flip(axis, self.size))
 
     def transpose(self) -> None:
         """Swap rows and columns."""
         self._view(lambda plane: plane.swapaxes(0, 1))
-        self._sample = replace(self._sample, bbox=self.bbox[:, [1, 0, 3, 2]])
+        self.instances = self.instances.transformed(Affine.transpose())
         self.size, self._offset = (self.size[1], self.size[0]), self._offset[::-1].copy()
         self._flipped.reverse()
 
     def pad(self, size: Size, offset: Pair, fill: Sequence[float]) -> None:
         """Put the canvas at `offset` on a larger one. The mask is void there."""
         if self._fill is not None:
-            rendered = self.render(self.size)
-            self.replace_with(replace(self._sample, image=rendered.image, mask=rendered.mask))
+            self.replace_with(replace(self.render(self.size), instances=self.instances))
         self._fill = np.array([[fill]], np.uint8)
         self._move(size, offset)
 
@@ -108,8 +104,7 @@ class Scene:
         centres = (self.bbox[:, :2] + self.bbox[:, 2:]) / 2
         inside = ((centres >= (top, left)) & (centres < (bottom, right))).all(axis=1)
         self._move((bottom - top, right - left), (-top, -left))
-        bbox, has_area = clip_boxes(self.bbox, self.size)
-        self._sample = replace(self._sample, bbox=bbox).only(inside & has_area)
+        self.instances = self.instances[inside].clipped(self.size)
         visible = []
         for axis in (0, 1):
             length, offset = self._sample.size[axis], self._offset[axis]
@@ -125,40 +120,40 @@ class Scene:
         extent = np.array(sample.size)
         start = np.rint(self._offset * scale).astype(int)
         stop = np.rint((self._offset + extent) * scale).astype(int)
-        bbox = self.bbox * np.tile(scale, 2)
+        affine = Affine.scale(scale)
         if (stop > start).all():
             # The pixels land on whole coordinates, and the boxes follow them there.
-            bbox = (self.bbox - np.tile(self._offset, 2)) * np.tile((stop - start) / extent, 2)
-            bbox += np.tile(start, 2)
+            scale = (stop - start) / extent
+            affine = Affine.scale(scale, start - self._offset * scale)
         image = self._resized(sample.image, stop - start, interpolation)
         for change in self._recolours if image.size else ():
             image = change(image)
         if image.shape[:2] != size:
             assert self._fill is not None
             image = _on_canvas(image, start, size, self._fill[0, 0])
-        mask = sample.mask
+        mask = sample.class_mask
         if mask is not None:
             mask = self._resized(mask, stop - start, cv2.INTER_NEAREST_EXACT)
             mask = _on_canvas(mask, start, size, np.array(VOID, mask.dtype))
-        bbox, has_area = clip_boxes(bbox.astype(np.float32), size)
-        return replace(sample, image=image, bbox=bbox, mask=mask).only(has_area)
+        instances = self.instances.transformed(affine).clipped(size)
+        return Sample(image, instances, mask, sample.image_labels)
 
     def to_example(self) -> Example:
         sample = self.render(self.size)
-        masks = () if sample.mask is None else (sample.mask.astype(np.int32),)
-        boxes = () if self._is_label_pair else (sample.bbox, sample.label)
+        masks = () if sample.class_mask is None else (sample.class_mask.astype(np.int32),)
+        boxes = () if self._is_label_pair else (sample.instances.bbox, sample.instances.label)
         return to_chw(sample.image), *boxes, *masks
 
     def _view(self, change: Callable[[Array], Array]) -> None:
         """Apply the same slicing to the image and the mask."""
-        image, mask = self._sample.image, self._sample.mask
+        image, mask = self._sample.image, self._sample.class_mask
         mask = None if mask is None else change(mask)
-        self._sample = replace(self._sample, image=change(image), mask=mask)
+        self._sample = replace(self._sample, image=change(image), class_mask=mask)
 
     def _move(self, size: Size, shift: Pair) -> None:
         self.size = size
         self._offset += shift
-        self._sample = replace(self._sample, bbox=self.bbox + np.tile(shift, 2).astype(np.float32))
+        self.instances = self.instances.transformed(Affine.shift(shift))
 
     def _resized(self, plane: Array, size: Array, interpolation: int) -> Array:
         if (size <= 0).any():

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chainer_det.data.dataset import Dataset, DetectionDataset, Record
+from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.errors import UserError
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import VOID
+from chainer_det.structures.samples import VOID, Record
 
 _N_UNNAMED = 255  # Classes of a dataset that names none. A value of 255 is usually meant as void.
 

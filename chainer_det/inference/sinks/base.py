@@ -17,7 +17,7 @@ from chainer_det.drawing.boxes import encode_picture
 from chainer_det.errors import RunError, UserError
 from chainer_det.outputs import Outputs
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
 
 CLASS_LIST = "classes.txt"
 _PORTABLE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
@@ -94,7 +94,7 @@ class DatasetWriter(abc.ABC):
         finally:
             self._outputs.discard()
 
-    def add(self, file: Path, pixels: Array, found: Detections, frame: int | None = None) -> None:
+    def add(self, file: Path, pixels: Array, found: Instances, frame: int | None = None) -> None:
         if file not in self._stems:
             return
         stem = self._stems[file]

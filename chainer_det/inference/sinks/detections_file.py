@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from chainer_det.errors import RunError
 from chainer_det.structures.boxes import to_xywh
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
 
 FILENAME = "detections.json"
 
@@ -20,7 +20,7 @@ _RESERVE = b" " * 8192
 def result_rows(
     image_id: int | str,
     file: str | None,
-    detections: Detections,
+    detections: Instances,
     label_names: Sequence[str],
     category_ids: Mapping[str, int | str],
 ) -> list[dict[str, object]]:

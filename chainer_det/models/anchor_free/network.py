@@ -25,8 +25,9 @@ from chainer_det.models.backbones.base import (
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import resized, round_up, stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
+from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 
 CLASS_ROWS = (ClassRows(r"head/classes/[Wb]", n_leading=0),)
 # In strides: how far the four sides of a box are from its cell when the outputs are 0.
@@ -114,11 +115,11 @@ class AnchorFree(DetectorModel):
         extents = F.exp(F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)) * units
         return extents + constant(self.device.send(np.tile(centres, 2))), logits
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         """Images go through one at a time, so that none is padded to another's size."""
         return list(map(self._detect, images))
 
-    def _detect(self, image: Array) -> Detections:
+    def _detect(self, image: Array) -> Prediction:
         original = (image.shape[0], image.shape[1])
         size = self.input_size(original)
         padded = round_up(size, self.strides[-1])
@@ -135,7 +136,8 @@ class AnchorFree(DetectorModel):
             self.max_detections,
             self.lowest_score,
         )
-        return found.scaled(np.divide(original, size)).clipped(original)
+        found = found.transformed(Affine.scale(np.divide(original, size)))
+        return Prediction(found.clipped(original))
 
 
 @functools.lru_cache(maxsize=16)

@@ -51,7 +51,7 @@ class WindowEncoder:
         crop_near_object(scene, (int(height), int(width)), rng)
         height, width = np.rint(scene.size * zoom).clip(1, self._side).astype(int).tolist()
         sample = scene.render((height, width))
-        return sample.image, sample.bbox, sample.label
+        return sample.image, sample.instances.bbox, sample.instances.label
 
 
 class AnchorFreeTrainChain(TrainChain[Example]):

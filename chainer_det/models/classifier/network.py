@@ -26,7 +26,7 @@ from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections, Sample
+from chainer_det.structures.samples import Prediction, Sample
 
 
 class Classifier(DetectorModel):
@@ -93,7 +93,7 @@ class Classifier(DetectorModel):
         shrinks = scene.size[0] > self.size[0] and scene.size[1] > self.size[1]
         return scene.render(self.size, cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR).image
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         """The classes that reach `score_thresh`, likeliest first."""
         inputs, boxes = [], []
         for image in images:
@@ -108,11 +108,10 @@ class Classifier(DetectorModel):
         for box, score in zip(boxes, self.probabilities(to_cpu(logits))):
             label = np.argsort(-score, kind="stable").astype(np.int32)
             label = label[score[label] >= self.score_thresh]
-            found.append(Detections(np.tile(box, (len(label), 1)), label, score[label]))
+            found.append(Prediction.of(np.tile(box, (len(label), 1)), label, score[label]))
         return found
 
 
 def scene_of(pixels: Array, target: Array, iteration: int = 0) -> LabelledScene:
     """For an image without boxes."""
-    sample = Sample.of(pixels, np.zeros((0, 4), np.float32), np.zeros(0, np.int32))
-    return LabelledScene(sample, target, iteration)
+    return LabelledScene(Sample(pixels), target, iteration)

@@ -12,7 +12,7 @@ from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import fit_short_side, resized, round_up, stack_images
 from chainer_det.models.weights.layout import ClassRows
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 
 CLASS_ROWS = (ClassRows(r"(head/(score|cls_loc)|bbox_head/(conf|loc))/[Wb]"),)
 
@@ -35,10 +35,10 @@ class TwoStagePrediction(DetectorModel):
             size = (size, round(self.max_size * size / self.min_size))
         self.min_size, self.max_size = sorted(size)
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         return list(map(self._detect, images))
 
-    def _detect(self, image: Array) -> Detections:
+    def _detect(self, image: Array) -> Prediction:
         original = (image.shape[0], image.shape[1])
         size, scale = fit_short_side(original, self.min_size, self.max_size)
         padded = round_up(size, self.stride)
@@ -48,10 +48,11 @@ class TwoStagePrediction(DetectorModel):
         bbox = decoding.decode(
             rois[:, None] * np.tile(np.divide(original, size), 2), offsets[:, 1:]
         )
-        return decoding.select_detections(
+        found = decoding.select_detections(
             bbox.clip(0, np.tile(original, 2).astype(np.float32)),
             decoding.class_scores(logits),
             self.score_thresh,
             self.nms_thresh,
             limit=self.max_detections,
-        ).clipped(original)
+        )
+        return Prediction(found.clipped(original))

@@ -33,7 +33,13 @@ class FasterRCNNEncoder:
     def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         size, scale = fit_short_side(scene.size, self.min_size, self.max_size)
         sample = scene.render(size)
-        return sample.image, sample.bbox, sample.label, scale, int(rng.integers(1 << 62))
+        return (
+            sample.image,
+            sample.instances.bbox,
+            sample.instances.label,
+            scale,
+            int(rng.integers(1 << 62)),
+        )
 
 
 def sample_anchors(

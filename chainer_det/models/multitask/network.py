@@ -12,13 +12,12 @@ from chainer.backends.cuda import to_cpu
 
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.models.backbones.base import feature_maps
-from chainer_det.models.detector_model import only_mask
 from chainer_det.models.multitask.decoders import Decoders, Enlargement
 from chainer_det.models.multitask.mask_heads import NarrowDecoder, ScoreSum
 from chainer_det.models.ssd import network as ssd
 from chainer_det.models.weights.layout import ClassRows
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 
 
 class _ClassPairs(ClassRows):
@@ -72,7 +71,7 @@ class MultiTask(ssd.SSDPrediction):
 
     def _decode(
         self, outputs: Sequence[Variable], sizes: Sequence[tuple[Size, Size]]
-    ) -> list[Detections]:
+    ) -> list[Prediction]:
         if not self.predicts_masks:
             return super()._decode(outputs[:2], sizes)
         masks = [
@@ -80,9 +79,9 @@ class MultiTask(ssd.SSDPrediction):
             for logits, (size, (height, width)) in zip(outputs[2].array, sizes)
         ]
         if not self.predicts_boxes:
-            return list(map(only_mask, masks))
+            return [Prediction(class_mask=mask) for mask in masks]
         boxes = super()._decode(outputs[:2], sizes)
-        return [replace(found, mask=mask) for found, mask in zip(boxes, masks)]
+        return [replace(found, class_mask=mask) for found, mask in zip(boxes, masks)]
 
 
 def _likeliest(logits: Array, size: Size) -> Array:

@@ -41,10 +41,10 @@ class MaskEncoder(SSDEncoder):
 
     def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         sample, mask = self.render(scene, rng), np.full(self.frame, VOID, np.int16)
-        if sample.mask is not None:  # A user's transform may have made it.
-            own = checked_mask(sample.mask, sample.size, self.n_values)
+        if sample.class_mask is not None:  # A user's transform may have made it.
+            own = checked_mask(sample.class_mask, sample.size, self.n_values)
             mask[: sample.size[0], : sample.size[1]] = own
-        return sample.image, *self.encode(sample.bbox, sample.label), mask
+        return sample.image, *self.encode(sample.instances.bbox, sample.instances.label), mask
 
 
 class MultiTaskTrainChain(SSDTrainChain):

@@ -35,8 +35,9 @@ from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.models.weights.npz import Arrays
+from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 
 CLASS_ROWS = (ClassRows(r"multibox/conf/\d+/[Wb]", per_anchor=True),)
 
@@ -62,7 +63,7 @@ class SSDPrediction(DetectorModel, ssd.SSD):
         place_anchors(self, levels)
         self.extractor.insize = frame[0] if frame[0] == frame[1] else frame
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         frame = frame_of(self)
 
         def prepare(image: Array) -> tuple[Size, Array]:
@@ -79,7 +80,7 @@ class SSDPrediction(DetectorModel, ssd.SSD):
 
     def _decode(
         self, outputs: Sequence[chainer.Variable], sizes: Sequence[tuple[Size, Size]]
-    ) -> list[Detections]:
+    ) -> list[Prediction]:
         """`sizes` has each image's own size, and its size within the input."""
         offsets, logits = (to_cpu(y.array) for y in outputs)
         anchors = default_boxes(self).astype(np.float32)
@@ -95,8 +96,8 @@ class SSDPrediction(DetectorModel, ssd.SSD):
                 self.max_detections,
                 self.lowest_score,
             )
-            found = found.scaled(np.divide(size, at_input))
-            results.append(found.clipped(size) if self.clips_boxes else found)
+            found = found.transformed(Affine.scale(np.divide(size, at_input)))
+            results.append(Prediction(found.clipped(size) if self.clips_boxes else found))
         return results
 
 

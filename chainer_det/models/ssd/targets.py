@@ -50,7 +50,7 @@ class SSDEncoder:
 
     def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         sample = self.render(scene, rng)
-        return sample.image, *self.encode(sample.bbox, sample.label)
+        return sample.image, *self.encode(sample.instances.bbox, sample.instances.label)
 
     def render(self, scene: Scene, rng: np.random.Generator) -> Sample:
         interpolation = self._interpolations[rng.integers(len(self._interpolations))]

@@ -3,7 +3,6 @@
 import abc
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -32,8 +31,9 @@ from chainer_det.models.weights.npz import is_npz
 from chainer_det.models.yolo import darknet_weights
 from chainer_det.models.yolo.letterbox import COARSEST_STRIDE, frame_with_side, letterbox
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS, Level, Slots, slots_for
+from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 
 Anchors = Sequence[tuple[Positive, Positive]]
 InputSize = Count | tuple[Count, Count]
@@ -143,7 +143,7 @@ class YOLO(DetectorModel):
         y = self.outputs(x)
         return y[:, :, :OBJECTNESS], y[:, :, OBJECTNESS], y[:, :, FIRST_CLASS:]
 
-    def detect(self, images: Iterable[Array]) -> list[Detections]:
+    def detect(self, images: Iterable[Array]) -> list[Prediction]:
         def prepare(image: Array) -> tuple[Array, Array, Size]:
             size = (image.shape[0], image.shape[1])
             return *letterbox(resized(image, fit_inside(size, self.frame)), self.frame), size
@@ -156,7 +156,7 @@ class YOLO(DetectorModel):
             outputs = to_cpu(self.outputs(Variable(self.batch_of(framed))).array)
         return list(map(self._detections, outputs, shifts, sizes))
 
-    def _detections(self, outputs: Array, shift: Array, size: Size) -> Detections:
+    def _detections(self, outputs: Array, shift: Array, size: Size) -> Prediction:
         logits = outputs[:, FIRST_CLASS:]
         classes = F.softmax(logits).array if self.exclusive_classes else decoding.sigmoid(logits)
         found = decoding.select_detections(
@@ -170,7 +170,7 @@ class YOLO(DetectorModel):
             self.lowest_score,
         )
         zoom = np.divide(size, fit_inside(size, self.frame))
-        return replace(found, bbox=found.bbox - shift).scaled(zoom).clipped(size)
+        return Prediction(found.transformed(Affine.scale(zoom, -shift[:2] * zoom)).clipped(size))
 
 
 class YOLOv2(YOLO):

@@ -54,10 +54,10 @@ class LetterboxEncoder:
     def __call__(self, scene: Scene, rng: np.random.Generator) -> Example:
         frame = self.frame_at(scene.iteration)
         sample = scene.render(fit_inside(scene.size, frame))
-        shares = (sample.bbox[:, 2:] - sample.bbox[:, :2]) / frame
-        sample = sample.only((shares >= _MIN_BOX_SHARE).all(axis=1))
+        shares = (sample.instances.bbox[:, 2:] - sample.instances.bbox[:, :2]) / frame
+        objects = sample.instances[(shares >= _MIN_BOX_SHARE).all(axis=1)]
         image, shift = letterbox(sample.image, frame)
-        return image, sample.bbox + shift, sample.label, scene.iteration
+        return image, objects.bbox + shift, objects.label, scene.iteration
 
 
 class Targets(NamedTuple):

@@ -11,10 +11,10 @@ from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.metrics.evaluation import BoxEvaluation
-from chainer_det.metrics.truth import Truth
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.runtime.world import Alone, Communicator, on_main
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record
 from chainer_det.training.evaluators.base import Evaluating, require_predictor, run_evaluations
 
 # The names under which ChainerCV reports COCO's twelve scores, in pycocotools' order.
@@ -50,7 +50,7 @@ class DetectionEvaluator(Evaluating):
         self.dataset, self.comm = dataset, comm or Alone()
 
     @abc.abstractmethod
-    def score(self, truths: list[Truth], detections: list[Detections]) -> dict[str, float]: ...
+    def score(self, truths: list[Record], detections: list[Instances]) -> dict[str, float]: ...
 
     def evaluate(self) -> dict[str, float]:
         boxes = self.last_pass = BoxEvaluation()
@@ -77,7 +77,7 @@ class DetectionVOCEvaluator(DetectionEvaluator):
         super().__init__(dataset, model, comm, tiles)
         self.use_07_metric, self.iou_thresh = use_07_metric, iou_thresh
 
-    def score(self, truths: list[Truth], detections: list[Detections]) -> dict[str, float]:
+    def score(self, truths: list[Record], detections: list[Instances]) -> dict[str, float]:
         n_classes = len(self.dataset.label_names)
         ap = voc_average_precision(
             truths, detections, n_classes, self.use_07_metric, self.iou_thresh
@@ -94,7 +94,7 @@ class DetectionCOCOEvaluator(DetectionEvaluator):
     _has_warned = False
     score_names = ("map", "ap50", "ap75", "ap_all", "ap50_all")
 
-    def score(self, truths: list[Truth], detections: list[Detections]) -> dict[str, float]:
+    def score(self, truths: list[Record], detections: list[Instances]) -> dict[str, float]:
         scores = coco_scores(truths, detections, len(self.dataset.label_names))
         if scores.limit_notice and not self._has_warned:
             self._has_warned = True

@@ -46,6 +46,6 @@ class DetectionPictures(chainer.training.Extension):
         pixels = self.dataset.pixels(i)
         with np.errstate(over="ignore", invalid="ignore"):
             (found,) = self._predictor.detect([pixels])
-        sure = found.only(found.score >= self.score_thresh)
-        pixels = overlay(pixels, found.mask)
+        sure = found.instances[found.instances.score >= self.score_thresh]
+        pixels = overlay(pixels, found.class_mask)
         return draw_boxes(pixels, sure.bbox, sure.label, self.dataset.label_names, sure.score)

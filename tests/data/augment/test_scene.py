@@ -19,10 +19,11 @@ from chainer_det.data.augment.geometry import (
 )
 from chainer_det.data.augment.mixing import Mosaic
 from chainer_det.data.augment.scene import Augmentation, Scene
-from chainer_det.data.dataset import DetectionDataset, Record
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.images import to_chw
 from chainer_det.data.loading.pipeline import Pipeline
-from chainer_det.structures.samples import VOID, Sample
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import VOID, Record, Sample
 
 BBOX = np.float32([[10, 20, 50, 70], [60, 90, 110, 150]])
 LABEL = np.int32([0, 1])
@@ -43,7 +44,7 @@ def test_boxes_stay_on_their_objects(steps, seed, height):
     for step in steps:
         step.apply(scene, rng)
     sample = scene.render((height, 150))
-    pixels, bbox, label = sample.image, sample.bbox, sample.label
+    pixels, bbox, label = sample.image, sample.instances.bbox, sample.instances.label
     assert pixels.shape == (height, 150, 3) and bbox.dtype == np.float32
     for box, channel in zip(bbox, label):
         rows, columns = np.nonzero(pixels[..., channel] > 127)
@@ -166,15 +167,18 @@ def test_the_mask_moves_with_the_image(steps, seed):
     sample = Pipeline(Painted(), steps).augmented(0, np.random.default_rng(seed)).render((90, 70))
     red, green, blue = np.moveaxis(sample.image > 127, 2, 0)
     seen = np.where(blue, red + 2 * green, VOID)
-    assert sample.mask.shape == (90, 70) and (sample.mask == seen).mean() > 0.95
+    assert sample.class_mask.shape == (90, 70) and (sample.class_mask == seen).mean() > 0.95
 
 
 def test_flags_stay_with_their_boxes():
     flags = np.array([False, True])
-    scene = Scene(Sample(painted(), BBOX, LABEL, flags, ~flags))
+    scene = Scene(Sample(painted(), Instances(BBOX, LABEL, difficult=flags, crowd=~flags)))
     scene.crop(50, 80, 120, 160)
     sample = scene.render((35, 40))
-    assert (sample.label.tolist(), sample.difficult.tolist(), sample.crowd.tolist()) == (
+    assert (
+        sample.instances.label.tolist(),
+        *(flag.tolist() for flag in sample.instances.fields.values()),
+    ) == (
         [1],
         [True],
         [False],

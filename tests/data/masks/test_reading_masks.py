@@ -97,7 +97,7 @@ def test_masks_follow_skipped_images_and_renamed_classes():
     dataset = coco(*objects, missing=[0], skip_bad_images=True)
     joined = combine({"train": [dataset]}, rename={"dog": None}).datasets["train"]
     assert joined.mask_names == ("background", "cat") and not joined.mask(1).any()
-    np.testing.assert_array_equal(joined.sample(0).mask, painted((1, 0, 1, 5, 6)))
+    np.testing.assert_array_equal(joined.sample(0).class_mask, painted((1, 0, 1, 5, 6)))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from chainer_det.data import Shapes
 from chainer_det.models.ssd.network import SSD
 from chainer_det.outputs import MANIFEST, Outputs
 from chainer_det.runtime.world import Alone
-from chainer_det.structures.samples import Detections
+from chainer_det.structures.samples import Prediction
 from tests.commands.test_outputs import file_size_limit
 from tests.support import ROOT, blank_image, experiment, write
 
@@ -36,8 +36,8 @@ def predict(cli, run, monkeypatch):
     """With a model that finds `BOXES` in any image but a black one."""
 
     def detect(self, images):
-        found = Detections(BOXES, np.array([4, 1, 3], np.int32), np.full(3, 0.9, np.float32))
-        return [found.only(np.full(3, image.max() > 9)) for image in images]
+        found = Prediction.of(BOXES, np.array([4, 1, 3], np.int32), np.full(3, 0.9, np.float32))
+        return [found if image.max() > 9 else Prediction() for image in images]
 
     monkeypatch.setattr(SSD, "detect", detect)
     with np.load(run / "model.npz") as arrays:

@@ -159,7 +159,7 @@ def test_the_exported_mask_is_the_predicted_one(detection):
     session = onnxruntime.InferenceSession(graph.SerializeToString())
     (theirs,) = session.run(None, {"image": image.transpose(2, 0, 1).astype("f")})
     (ours,) = model.detect([image])
-    assert len(np.unique(ours.mask)) > 1 and (theirs == ours.mask).mean() > 0.995
+    assert len(np.unique(ours.class_mask)) > 1 and (theirs == ours.class_mask).mean() > 0.995
 
 
 def test_a_model_holds_only_the_layers_of_its_tasks():
@@ -187,7 +187,9 @@ def test_it_learns_the_masks_of_a_few_images(device):
     )
     shapes, detector = Shapes(length=2, size=64, masks=True), load_detector("run")
     (found,), true = detector.predictor.detect([shapes.pixels(0)]), shapes.mask(0)
-    assert ((found.mask == true) & (true > 0)).sum() > 0.6 * ((found.mask > 0) | (true > 0)).sum()
+    assert ((found.class_mask == true) & (true > 0)).sum() > 0.6 * (
+        (found.class_mask > 0) | (true > 0)
+    ).sum()
 
 
 @pytest.fixture(scope="module")
