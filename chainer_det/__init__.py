@@ -11,15 +11,16 @@ from chainer_det.errors import unsupported_system
 if TYPE_CHECKING:
     from chainer_det.builder.trainer import build_trainer
     from chainer_det.inference.loading import load_detector
-    from chainer_det.reports.scoring import evaluate
+    from chainer_det.interface import evaluate, train
     from chainer_det.schema import load_config
 
 __version__ = "0.2.0"
-__all__ = ["build_trainer", "evaluate", "load_config", "load_detector"]
+__all__ = ["build_trainer", "evaluate", "load_config", "load_detector", "train"]
 
 _HOMES = {
     "build_trainer": "chainer_det.builder.trainer",
-    "evaluate": "chainer_det.reports.scoring",
+    "evaluate": "chainer_det.interface",
+    "train": "chainer_det.interface",
     "load_config": "chainer_det.schema",
     "load_detector": "chainer_det.inference.loading",
 }

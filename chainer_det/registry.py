@@ -183,7 +183,7 @@ SLOTS = {
         EXTENSIONS,
         (*_TRAINING, *_DATA, "predictor", "run", "tiles"),
         {
-            "trigger": triggers.Trigger,
+            "trigger": triggers.Trigger | Literal["auto"],
             "call_on": triggers.Trigger,
             "after": Deadline,
             "before_training": bool,

@@ -34,12 +34,13 @@ from chainer_det.runtime.device import DeviceSetting
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.world import launched_as
 from chainer_det.training.search import Search
+from chainer_det.training.timing.clock import Pace
 from chainer_det.training.update.loss_scaling import LossScale
 from chainer_det.training.update.parameters import Hook, Rule
 from chainer_det.training.update.updater import Precision
 
 DatasetNode = Annotated[object, InSlot("dataset")]
-Length = tuple[Positive, Literal["iteration", "epoch"]]
+Length = tuple[Positive, Literal["iteration", "epoch", "minute", "hour"]]
 Model = Annotated[object, InSlot("model")]
 
 
@@ -95,6 +96,7 @@ class Keys:
     updater: Annotated[object, InSlot("updater")] | None = None
     extensions: Mapping[str, Annotated[object, InSlot("extension")]] | None = None
     tune: Search | None = None
+    pace: Pace | None = None  # A run with a time budget saves this when it ends.
 
 
 @dataclass(frozen=True)
@@ -135,14 +137,17 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) -> Config:
-    file = find_config(path)
+    file, overrides = find_config(path), list(overrides or ())
     config = Config()
     config.file = file
     config.name = read_info(file.parent)["name"] if is_saved_config(file) else file.stem
-    translation = translate(load_tree(file), file, list(overrides or ()), launch)
+    translation = translate(load_tree(file), file, overrides, launch)
     config.update(translation.tree)
     config.origins, config.copies = translation.tree.origins, translation.copies
     upgrade_config(config, file, is_saved_config(file))
+    edited = {text.partition("=")[0].strip() for text in overrides} - {"out", "device"}
+    if edited or (config.origins.get("pace") or IN_CODE).source != str(file):
+        config.pop("pace", None)  # Another experiment has another pace.
     return checked(config)
 
 

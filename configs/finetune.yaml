@@ -39,7 +39,7 @@ updater: {type: StandardUpdater, moving_average: 0.998}
 extensions:
   warmup: {type: Warmup, length: [0.05, run], start_factor: 0.01}
   lr_decay: {type: CosineAnnealing}
-  validation: {type: DetectionCOCOEvaluator, trigger: [0.25, run]}
+  validation: {type: DetectionCOCOEvaluator, trigger: auto}
   log: {type: LogReport, trigger: [20, iteration]}
   print:
     type: PrintReport

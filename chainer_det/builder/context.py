@@ -1,6 +1,7 @@
 """The objects that the builder has made so far, which components can ask for as `$name`."""
 
 import functools
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,7 @@ class Context:
     comm: Communicator
     device: chainer.backend.Device
     run: RunFolder = field(default_factory=lambda: RunFolder(Path()))
+    started: float = field(default_factory=time.monotonic)
     seed: int = 0
     precision: Precision = "float32"
     loss_scale: LossScale | None = None

@@ -49,8 +49,9 @@ from chainer_det.training.scope import Scope
 from chainer_det.training.snapshots import resume as resuming
 from chainer_det.training.snapshots.best_values import digests_of_scored_data, forget_outdated
 from chainer_det.training.snapshots.preparing import output_templates, prepare_folder
+from chainer_det.training.timing.clock import SECONDS, Pace
 from chainer_det.training.timing.schedules import rescale_for_batch
-from chainer_det.training.timing.stopping import Stop
+from chainer_det.training.timing.stopping import Budget, Stop
 from chainer_det.training.update.parameters import Freezer
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,8 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
             forget_outdated(trainer, saved.experiment, run.experiment, nodes)
         if not trainer.stop_trigger(trainer):
             on_main(comm, lambda: _start_run(run, trainer, saved, config, splits))
+        if trainer.stop_trigger.has_budget and comm.rank == 0:
+            trainer.extend(functools.partial(_save_pace, run=run), "_pace", priority=-90)
         listening = trainer.stop_trigger.request.listening
         scope = Scope(lambda: _released_after(run), kernels, tolerating_closed_output, listening)
         trainer.extend(scope, name="_scope")
@@ -137,7 +140,7 @@ def assemble(
     chain = context.train_chain = build_train_chain(config, context)
     batch_size = config["data"]["batch_size"] * n_accumulated(config)
     batch_ratio = Fraction(batch_size, config.get("reference_batch_size") or batch_size)
-    stop = Stop(context.build(config["stop"]), comm, config.get("reference_batch_size"))
+    stop = _build_stop(config, context)
     if fresh:
         refuse_unused(config, context, stop)
     loader = context.iterator = build_loader(config, context, stop, resolved.sampling)
@@ -163,6 +166,22 @@ def assemble(
     if batch_ratio != 1:
         rescale_for_batch(trainer, batch_ratio)
     return trainer
+
+
+def _build_stop(config: Config, context: Context) -> Stop:
+    stop, budget = context.build(config["stop"]), None
+    if isinstance(stop, list) and stop[1] in SECONDS:
+        pace = Pace(**config["pace"]) if config.get("pace") else None
+        budget = Budget(stop[0] * SECONDS[stop[1]], context.started, context.datasets, pace)
+    return Stop(stop, context.comm, config.get("reference_batch_size"), budget)
+
+
+def _save_pace(trainer: Trainer, run: RunFolder) -> None:
+    """Add to the saved config what the clock decided, so that training from it repeats the run."""
+    if (stop := trainer.stop_trigger).is_finished(trainer):
+        plans = [[start, float(share), length] for start, share, length in stop.clock.plans[1:]]
+        pace = {"seconds": stop.clock.seconds, "plans": plans}
+        run.write_config(run.experiment["config"] | {"pace": pace})
 
 
 def _start_run(

@@ -26,7 +26,7 @@ from chainer_det.commands import (
 )
 from chainer_det.errors import RunError, UserError, unsupported_system
 from chainer_det.runtime.allocator import keep_freed_memory
-from chainer_det.runtime.console import discard_output, open_missing_streams
+from chainer_det.runtime.console import Console, discard_output, open_missing_streams
 from chainer_det.runtime.failure import end_job, guard_job
 from chainer_det.runtime.signals import StopRequest
 from chainer_det.runtime.world import launched_as
@@ -129,17 +129,9 @@ def _with_gpus_last(argv: list[str]) -> list[str]:
     return argv if "--" in argv or len(gpus) < 2 else others + gpus
 
 
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
-        else:
-            print(record.getMessage(), flush=True)
-
-
 def _show_messages() -> None:
     logger = logging.getLogger("chainer_det")
-    logger.handlers = [_Console() if launched_as()[0] == 0 else logging.NullHandler()]
+    logger.handlers = [Console()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     if hasattr(sys.stdout, "reconfigure"):  # A class name must not crash a plain terminal.

@@ -1,14 +1,17 @@
 """Finding config files, and combining them through `extends` and overrides."""
 
 import logging
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from chainer_det.config.paths import expand, locate
 from chainer_det.config.tree import Items, Origin, Section, Value
-from chainer_det.config.yaml_text import parse, parse_file
+from chainer_det.config.yaml_text import dump_inline, parse, parse_file
 from chainer_det.errors import UserError, listing, suggest
 
 T = TypeVar("T")
@@ -20,6 +23,31 @@ PATH = "path"  # `data: X` is short for `data: {path: X}`, and so is a dataset's
 _ALWAYS_REPLACED = {("data", key) for key in DATASET_KEYS}
 
 logger = logging.getLogger(__name__)
+
+
+class Argument(str):
+    """An override that a keyword argument stands for. Errors name the argument."""
+
+    source: str
+
+    def __new__(cls, key: str, value: object) -> "Argument":
+        text = super().__new__(cls, f"{key}={dump_inline([_as_yaml(value)])[1:-1]}")
+        text.source = f"the argument `{key}`"
+        return text
+
+
+def _as_yaml(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _as_yaml(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_yaml, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    raise UserError(f"a setting holds numbers, texts, paths, lists and dicts, not {value!r:.60}")
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -63,6 +91,11 @@ def is_path(value: object) -> bool:
     return isinstance(value, str | Path | int | float) and not isinstance(value, bool)
 
 
+def is_paths(value: object) -> bool:
+    """Whether `data` is given as one path or as a list of them."""
+    return all(map(is_path, value)) and bool(value) if isinstance(value, list) else is_path(value)
+
+
 def with_path(path: object, origin: Origin) -> Section:
     section = Section()
     section.put(PATH, path, origin)
@@ -101,7 +134,7 @@ def _load(path: Path, children: tuple[Path, ...], seen: list[Path]) -> Section:
     if not isinstance(tree, Section):
         found = "nothing" if tree is None else "a list" if isinstance(tree, list) else "plain text"
         raise UserError(f"{path}:1: a config holds lines of `key: value`, but this holds {found}")
-    if is_path(tree.get("data")):
+    if is_paths(tree.get("data")):
         tree["data"] = with_path(tree["data"], tree.origins["data"])
     parents = tree.pop("extends", None) or []
     lineage = (*children, path.resolve())
@@ -133,13 +166,16 @@ def _set_layer(tree: Value, layer: int) -> None:
 def _apply_override(tree: Section, override: str) -> None:
     dotted, equals, text = override.partition("=")
     keys = dotted.strip().split(".")
-    origin = Origin(f"override {override}", layer=MAX_FILES + 1)
+    origin = Origin(
+        override.source if isinstance(override, Argument) else f"override {override}",
+        layer=MAX_FILES + 1,
+    )
     if not equals or not all(keys):
         raise UserError(f"{origin}: expected key.path=value, such as optimizer.lr=1e-3")
     value = parse(text, origin)
     if not isinstance(value, dict | list) and text.strip()[:1] not in "'\"":
         origin = replace(origin, text=text.strip())
-    if keys == ["data", PATH] or (keys == ["data"] and is_path(value)):
+    if keys == ["data", PATH] or (keys == ["data"] and is_paths(value)):
         keys, value = ["data"], with_path(value, origin)
 
     node: Any = tree

@@ -1,5 +1,6 @@
 """From the datasets that a config names to training and validation data with one class list."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -14,7 +15,7 @@ from chainer_det.data.names import ClassKey, key_keeping_apart, merge_spellings,
 from chainer_det.data.seen import SeenImages
 from chainer_det.data.separation import Guard, Separation, pool_of, separate, take
 from chainer_det.data.user_dataset import UserDataset, yields_boxes
-from chainer_det.data.validation.problems import OWN_KEY, Problem, Problems
+from chainer_det.data.validation.problems import N_EXAMPLES, OWN_KEY, Problem, Problems
 from chainer_det.data.views import Joined, WithUniqueIds, renamed
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.world import Alone, Communicator, on_main
@@ -189,7 +190,12 @@ def _join(
         if name != "train":
             for part in parts:
                 _match_classes(splits, name, part, rename, classes, key)
-        splits.datasets[name] = Joined(parts, label_names, rename, key)
+        splits.datasets[name] = joined = Joined(parts, label_names, rename, key)
+        dropped = Counter(joined.dropped_classes())
+        if dropped:
+            examples = [f"{count} of {label}" for label, count in dropped.most_common(N_EXAMPLES)]
+            kind = "boxes left out, since their class is not among those trained"
+            splits.problems[name].append(Problem(kind, dropped.total(), examples))
 
 
 def _require_known(names: Iterable[str], known: Sequence[str], where: str) -> None:

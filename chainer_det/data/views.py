@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -72,6 +72,13 @@ class Joined(DetectionDataset):
         instances, mask = _with_labels(sample.instances, labels), sample.class_mask
         sample = replace(sample, instances=instances, class_mask=relabelled(mask, labels))
         return self._with_mask(sample)
+
+    def dropped_classes(self) -> Iterator[str]:
+        """Yield the class of each box that is left out."""
+        for part, labels in zip(self._parts, self._labels):
+            for i in range(len(part)) if DROPPED in labels else ():
+                label = part.record(i).label
+                yield from (part.label_names[n] for n in label[labels[label] == DROPPED])
 
     def fingerprints(self) -> Array:
         return np.concatenate([part.fingerprints() for part in self._parts])

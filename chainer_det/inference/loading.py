@@ -14,7 +14,7 @@ from chainer_det.builder.datasets import saved_image_rule
 from chainer_det.builder.model import build_model
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
-from chainer_det.config.inheritance import bundled_configs, is_path, with_path
+from chainer_det.config.inheritance import bundled_configs, is_paths, with_path
 from chainer_det.config.kinds import NameOrPath
 from chainer_det.config.tree import Place, Section
 from chainer_det.data.tiles import TilesSetting, tiles_from
@@ -72,7 +72,7 @@ def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
         raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")
     tree = load_unchecked(source, ["device=auto", *overrides])
     tree["data"] = tree.get("data") or Section()
-    if is_path(tree["data"]):
+    if is_paths(tree["data"]):
         tree["data"] = with_path(tree["data"], tree.origins["data"])
     for key in ("model", "data"):
         if not isinstance(tree.get(key), dict):

@@ -178,7 +178,10 @@ class RunFolder:
             if not (self.path / copy).exists():  # One that differed has been set aside.
                 with atomic_write(self.path / copy) as file:
                     file.write(content)
-        write_text(self.path / CONFIG, dump(migrate.stamped(self.experiment["config"])))
+        self.write_config(self.experiment["config"])
+
+    def write_config(self, config: JSONObject) -> None:
+        write_text(self.path / CONFIG, dump(migrate.stamped(config)))
 
 
 def sources_to_copy(config: SourceConfig) -> dict[str, Path]:
@@ -207,6 +210,7 @@ def saved_form(config: object) -> JSONObject:
     """Without `out`, so that the folder can move, and training from it starts a new run."""
     saved = plain(config)
     saved.pop("out", None)
+    saved.pop("pace", None)  # It is added once the run has ended.
     _point_at_copies(saved, _own_sources(config))
     return saved
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import errno
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO, cast
+
+from chainer_det.runtime.world import launched_as
 
 
 class _TolerantStream:
@@ -64,3 +67,15 @@ def open_missing_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
+class Console(logging.Handler):
+    """Prints rank 0's messages: warnings to standard error, and the others to standard output."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if launched_as()[0] != 0:
+            return
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)

@@ -70,6 +70,20 @@ def test_the_record_travels_in_the_file_and_is_inherited(first, cli):
     assert (scores["images"], scores["seen_images_left_out"]) == (len(held), len(trained))
 
 
+@pytest.mark.parametrize("has_valid", [False, True])
+def test_a_list_of_folders_goes_on_with_the_validation_kept(has_valid):
+    add_photos("old/train" if has_valid else "old", range(20))
+    if has_valid:
+        add_photos("old/valid", range(30, 34))
+    trained, held = sides(train("run", "data=old", SHORT))
+    add_photos("new", range(50, 60))
+    now_trained, now_held = sides(train("next", "data=[old,new]", "weights=run", SHORT))
+    assert (
+        now_trained > trained and now_held >= held and len(now_held - held) == 2 * (not has_valid)
+    )
+    assert now_trained | now_held == trained | held | set(range(50, 60))
+
+
 def test_new_data_is_scored_whole_and_seen_data_is_refused(first, cli):
     add_photos("new", range(50, 60))
     assert (

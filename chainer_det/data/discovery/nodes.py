@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import cast
 
 from chainer_det.config.checker import check
-from chainer_det.config.inheritance import DATASET_KEYS, PATH, is_path, with_path
-from chainer_det.config.tree import IN_CODE, Items, Origin, Place, Section, Value, origin_of
+from chainer_det.config.inheritance import DATASET_KEYS, PATH, is_path, is_paths, with_path
+from chainer_det.config.tree import IN_CODE, Items, Origin, Place, Section, Value, copied, origin_of
 from chainer_det.config.yaml_text import dump_inline
 from chainer_det.data.discovery.choices import Accounts, Choice, Overrides, question
 from chainer_det.data.discovery.inventory import AnyNode
@@ -29,12 +29,12 @@ def spell_out_for_training(data: object, place: Place) -> object:
         raise UserError(
             f"{place}: the key `train` is missing. Point at your images and annotations: data=PATH"
         )
-    return spell_out(data, place)
+    return spell_out(data, place, trains=True)
 
 
-def spell_out(data: object, place: Place) -> object:
+def spell_out(data: object, place: Place, trains: bool = False) -> object:
     """A copy of the config's `data` without `path`, whose datasets all have a `type`."""
-    if is_path(data):
+    if is_paths(data):
         data = with_path(data, place.origin)
     if not isinstance(data, dict):
         return data
@@ -43,7 +43,8 @@ def spell_out(data: object, place: Place) -> object:
         if split in data:
             spelt[split] = _spell_dataset(data[split], split, place.child(data, split))
     if spelt.pop(PATH, None) is not None:
-        _add_splits(spelt, data[PATH], Place(place.key, origin_of(data, PATH, place.origin)))
+        add = _add_joined_splits if isinstance(data[PATH], list) else _add_splits
+        add(spelt, data[PATH], Place(place.key, origin_of(data, PATH, place.origin)), trains)
         for key in [key for key in spelt if key not in DATASET_KEYS]:
             spelt[key] = spelt.pop(key)  # The saved config then begins with the datasets.
     return spelt
@@ -83,7 +84,30 @@ def _spell_dataset(value: object, split: str, place: Place) -> object:
     return _announced(place, fitting[0][split], given)
 
 
-def _add_splits(data: Section, written: object, place: Place) -> None:
+def _add_joined_splits(data: Section, paths: object, place: Place, trains: bool) -> None:
+    """Join several exports split by split. A Holdout serves only if none has validation data."""
+    joined: dict[str, list[Value]] = {}
+    for path in cast(list[object], paths):
+        part = copied(data)
+        try:
+            _add_splits(part, path, place, trains, holds_out=False)
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThat is for {path} alone: list the other datasets too."
+            ) from None
+        for split in DATASET_KEYS:
+            if (nodes := part.get(split)) != data.get(split):
+                joined.setdefault(split, []).extend(nodes if isinstance(nodes, list) else [nodes])
+    for split, nodes in joined.items():
+        data.put(split, nodes if len(nodes) > 1 else nodes[0], place.origin)
+    if isinstance(own := data.get("valid", {}), dict) and "type" not in own:
+        where = Place(f"{place.key}.valid", place.origin)
+        data.put("valid", _announced(where, _HOLDOUT, own), place.origin)
+
+
+def _add_splits(
+    data: Section, written: object, place: Place, trains: bool, holds_out: bool = True
+) -> None:
     """Splits that the config gives itself stay. One without a `type` holds options."""
     path, exports = _exports_at(written, place)
     options = {
@@ -95,15 +119,15 @@ def _add_splits(data: Section, written: object, place: Place) -> None:
     # The labels of a reading without training data are accounted for with the others.
     readings = [reading for reading in readings if "train" in reading] or readings
     if "train" in options or not data["train"] or (len(readings) > 1 and "valid" in options):
-        _require_one_reading(data, options, path, readings, place)
+        _require_one_reading(data, options, path, readings, place, trains)
     for split, nodes in readings[0].items() if len(readings) == 1 else ():
-        if split in options:
+        if split in options and (holds_out or nodes != _HOLDOUT):
             where = Place(f"{place.key}.{split}", place.origin)
             data.put(split, _announced(where, nodes, _own(options, split, nodes)), place.origin)
 
 
 def _require_one_reading(
-    data: Section, options: Options, path: Path, readings: list[Export], place: Place
+    data: Section, options: Options, path: Path, readings: list[Export], place: Place, trains: bool
 ) -> None:
     """Raises a question unless one reading has training data and uses every labelled image."""
     given = [data[split] for split in DATASET_KEYS if split not in options]
@@ -124,7 +148,9 @@ def _require_one_reading(
     accounts = Accounts(path, nodes_of)
     if len(readings) > 1:
         problem = _SEVERAL_READINGS
-    elif not (problem := accounts.shortfall(readings[0]) or "") and "train" in readings[0]:
+    elif not (problem := accounts.shortfall(readings[0]) or "") and (
+        "train" in readings[0] or not trains
+    ):
         return
     choices = [c for c in accounts.choices(readings, may_validate=True) if "train" in c.export]
     if not any("train" in reading for reading in readings):

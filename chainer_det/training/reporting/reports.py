@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from array import array
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,7 @@ from chainer_det.runtime.progress import Bar, is_terminal, terminal_size
 from chainer_det.training.reporting.log_report import find_log
 from chainer_det.training.timing.timeline import Timeline
 
+RECENT_SECONDS = 60  # The ETA follows the speed over this time.
 PLOTTED_STRETCHES = 700  # One for each column of pixels.
 
 
@@ -55,14 +57,17 @@ class ProgressBar(chainer.training.Extension):
     def __init__(self, update_interval: Count = 1, bar_length: Count = 30) -> None:
         self._update_interval, self._bar_length = update_interval, bar_length
         self._bar: Bar | None = None
-        self._first: tuple[int, float] | None = None
+        self._recent: deque[tuple[int, float]] = deque()  # Iterations, and when they ended.
         self._shown_at = 0.0
 
     def __call__(self, trainer: Trainer) -> None:
         iteration, now = trainer.updater.iteration, time.monotonic()
-        if self._first is None:  # The first iteration is slow, and stays out of the estimate.
-            self._first, self._shown_at = (iteration, now), now
+        if not self._recent:  # The first iteration is slow, and stays out of the estimate.
+            self._shown_at = now
             self._bar = self._open_bar(trainer) if is_terminal(sys.stdout) else None
+        self._recent.append((iteration, now))
+        while len(self._recent) > 2 and now - self._recent[1][1] > RECENT_SECONDS:
+            self._recent.popleft()
         if iteration % self._update_interval:
             return
         if self._bar is not None:
@@ -70,7 +75,7 @@ class ProgressBar(chainer.training.Extension):
             self._bar.update(iteration - self._bar.n)
         elif now - self._shown_at > 30:
             self._shown_at = now
-            speed = (iteration - self._first[0]) / (now - self._first[1])
+            speed = (iteration - self._recent[0][0]) / (now - self._recent[0][1])
             print(_progress_line(iteration, _length(trainer), speed), flush=True)
 
     def finalize(self) -> None:
@@ -87,6 +92,7 @@ class ProgressBar(chainer.training.Extension):
             file=sys.stdout,
             leave=False,
             miniters=1,
+            smoothing=0.02,
             bar_format=layout,
             ncols=columns,
             nrows=rows,

@@ -2,6 +2,8 @@
 
 import bisect
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import chainer
@@ -9,6 +11,17 @@ import numpy as np
 
 _TOLERANCE = 0.002  # The share of the run by which the plan may differ from the clock.
 _FIRST_GUESS = 10_000  # The number of iterations, until the speed has been measured.
+
+
+SECONDS = {"minute": 60, "hour": 3600}
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The plans of a finished run that had `seconds`, as its saved config holds them."""
+
+    seconds: float
+    plans: Sequence[tuple[int, float, int]]
 
 
 class Plan(NamedTuple):
@@ -26,8 +39,12 @@ class Clock:
     function of the iteration, as it is in a run of a fixed length.
     """
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, recorded: Sequence[Sequence[float]] = ()) -> None:
+        """With the `recorded` plans of an earlier run, it repeats those and ignores the time."""
         self.seconds = seconds
+        self.preparing = 0.0  # Seconds spent before training, over all resumes.
+        self.closing = 0.0  # Seconds that the last validation and the test will take.
+        self._recorded = {int(row[0]): Plan(int(row[0]), row[1], int(row[2])) for row in recorded}
         self.plans = [Plan(0, 0.0, _FIRST_GUESS)]
         self._first_tick: tuple[int, float] | None = None
 
@@ -54,16 +71,20 @@ class Clock:
 
     def tick(self, iteration: int, elapsed: float) -> None:
         """Is called after each update, before anything asks for that iteration's share."""
+        if self._recorded:
+            self.plans += [self._recorded[iteration]] if iteration in self._recorded else []
+            return
         # The first update compiles kernels and starts workers, so it says nothing of the speed.
         first, first_elapsed = self._first_tick = self._first_tick or (iteration, elapsed)
-        share, planned = elapsed / self.seconds, self.share_at(iteration)
+        seconds = max(self.seconds - self.preparing - self.closing, self.seconds / 4)
+        share, planned = elapsed / seconds, self.share_at(iteration)
         if share >= 1:
             self.plans.append(Plan(iteration, 1.0, iteration))
         elif planned == 1 or abs(planned - share) > _TOLERANCE:
             length = max(self.length, iteration + 1)
             if elapsed > first_elapsed:
                 speed = (iteration - first) / (elapsed - first_elapsed)
-                length = iteration + math.ceil((self.seconds - elapsed) * speed)
+                length = iteration + math.ceil((seconds - elapsed) * speed)
             self.plans.append(Plan(iteration, max(share, self.share_at(iteration - 1)), length))
 
     def resume(self, iteration: int, elapsed: float) -> None:
@@ -74,6 +95,8 @@ class Clock:
             self.plans = [Plan(0, 0.0, length), Plan(iteration, share, length)]
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        self.preparing = serializer("preparing", self.preparing)
+        self.closing = serializer("closing", self.closing)
         if isinstance(serializer, chainer.Serializer):
             serializer("seconds", float(self.seconds))
             serializer("plans", np.array(self.plans, np.float64))

@@ -1,5 +1,9 @@
 """When a run ends: at its length, on a condition, or on a signal. All ranks agree."""
 
+import time
+from collections.abc import Mapping, Sized
+from typing import cast
+
 import chainer
 from chainer.training import Extension, Trainer
 
@@ -7,7 +11,7 @@ from chainer_det.data.loading.order import BatchOrder
 from chainer_det.runtime.signals import StopRequest
 from chainer_det.runtime.world import Communicator, all_gather, from_main
 from chainer_det.training.access import TriggerFunction
-from chainer_det.training.timing.clock import Clock
+from chainer_det.training.timing.clock import Clock, Pace
 from chainer_det.training.timing.timeline import NEVER, Timeline
 from chainer_det.training.timing.triggers import (
     IntervalTrigger,
@@ -22,13 +26,20 @@ class Stop:
     """The trainer's stop trigger. `stop` is `[length, unit]`, or a trigger that ends the run."""
 
     def __init__(
-        self, stop: Trigger, comm: Communicator, reference_batch_size: int | None = None
+        self,
+        stop: Trigger | tuple[float, str],
+        comm: Communicator,
+        reference_batch_size: int | None = None,
+        budget: "Budget | None" = None,
     ) -> None:
-        trigger = as_trigger(stop)
+        trigger = as_trigger(cast(Trigger, stop))
+        self._budget = budget
         self._length: tuple[float, str]
         self.trigger: TriggerFunction | None = None
         self.clock: Clock | None = None
-        if isinstance(trigger, IntervalTrigger):
+        if budget:
+            self._length, self.clock = NEVER, budget.clock
+        elif isinstance(trigger, IntervalTrigger):
             self._length = (trigger.period, trigger.unit)
         elif isinstance(trigger, TimeTrigger):
             self._length, self.clock = NEVER, Clock(trigger.period)
@@ -39,7 +50,7 @@ class Stop:
             self.trigger = trigger
         self._reference_batch_size = reference_batch_size
         self.order: BatchOrder | None = None  # Set once the loader exists.
-        self._comm = comm
+        self.comm = comm
         self.request = StopRequest()
         self.signal = 0  # The one that any rank has received.
         self.stopped_early = False
@@ -47,11 +58,16 @@ class Stop:
         # Evaluators, and those that ran in the last iteration only because it is the last.
         self.evaluators: list[Extension] = []
         self.unscheduled: set[str] = set()
+        self.last_scored: int | None = None  # The iteration.
 
     @property
     def is_bounded(self) -> bool:
         """Whether the number of iterations is known from the start."""
         return self._length != NEVER
+
+    @property
+    def has_budget(self) -> bool:
+        return self._budget is not None
 
     @property
     def has_end(self) -> bool:
@@ -71,7 +87,12 @@ class Stop:
     def read_clock(self, trainer: Trainer) -> None:
         """Runs before all other extensions. Every rank goes by rank 0's time."""
         assert self.clock
-        self.clock.tick(trainer.updater.iteration, from_main(self._comm, trainer.elapsed_time))
+        clock = self.clock
+        if self._budget:
+            self._budget.measure(trainer)
+        times = from_main(self.comm, (trainer.elapsed_time, clock.preparing, clock.closing))
+        elapsed, clock.preparing, clock.closing = times
+        clock.tick(trainer.updater.iteration, elapsed)
 
     def resume_clock(self, trainer: Trainer) -> None:
         """Runs once a snapshot has been loaded, whatever `stop` that had."""
@@ -94,13 +115,46 @@ class Stop:
     def decide(self, trainer: Trainer) -> None:
         """Runs after the evaluators and before the extensions that write files."""
         early = self.trigger is not None and bool(self.trigger(trainer))
-        votes = all_gather(self._comm, (early or self.asked, self.request.signal))
+        votes = all_gather(self.comm, (early or self.asked, self.request.signal))
         self.stopped_early = any(early for early, _ in votes)
         self.signal = max(signal for _, signal in votes)
-        for evaluator in self.evaluators if self.is_finished(trainer) else ():
-            if not any(key.startswith(f"{evaluator.name}/") for key in trainer.observation):
+        for evaluator in self.evaluators:
+            if any(key.startswith(f"{evaluator.name}/") for key in trainer.observation):
+                self.last_scored = trainer.updater.iteration
+            elif self.is_finished(trainer):
                 self.unscheduled.add(evaluator.name)
                 evaluator(trainer)
+
+
+class Budget:
+    """A time that covers reading the data, training, the last validation and the test."""
+
+    def __init__(
+        self, seconds: float, started: float, datasets: Mapping[str, Sized], pace: Pace | None
+    ) -> None:
+        """`started` is a `time.monotonic()`."""
+        self.clock = Clock(seconds, pace.plans if pace and pace.seconds == seconds else ())
+        self._started = started
+        self._n_valid, self._n_test = (len(datasets.get(s, ())) for s in ("valid", "test"))
+        self._first: tuple[int, float] | None = None
+        self._last_elapsed, self._is_measured = 0.0, False
+
+    def measure(self, trainer: Trainer) -> None:
+        """Keep the time for what comes before and after training off the clock."""
+        iteration, elapsed = trainer.updater.iteration, trainer.elapsed_time
+        n_scored = self._n_valid + self._n_test
+        if self._first is None:
+            self._first, self._is_measured = (iteration, elapsed), self.clock.closing > 0
+            trained = elapsed - float(trainer._snapshot_elapsed_time)
+            self.clock.preparing += time.monotonic() - self._started - trained
+        elif trainer.stop_trigger.last_scored == iteration - 1 and self._n_valid:
+            self.clock.closing = (elapsed - self._last_elapsed) * n_scored / self._n_valid
+            self._is_measured = True
+        elif not self._is_measured:  # Until then, scoring an image is taken to cost as training.
+            batch_size = trainer.updater.get_iterator("main").order.batch_size
+            n_trained = (iteration - self._first[0]) * batch_size
+            self.clock.closing = (elapsed - self._first[1]) * n_scored / n_trained
+        self._last_elapsed = elapsed
 
 
 class OrAtEnd(Wrapping):

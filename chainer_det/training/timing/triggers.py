@@ -28,13 +28,14 @@ class PlannedTrigger(abc.ABC):
 
 
 class IntervalTrigger(PlannedTrigger):
-    """What `[period, unit]` is short for."""
+    """What `[period, unit]` is short for. With `first`, it starts then, and not after a period."""
 
-    def __init__(self, period: Positive, unit: Unit) -> None:
-        self.period, self.unit = period, unit
+    def __init__(self, period: Positive, unit: Unit, first: Positive | None = None) -> None:
+        self.period, self.unit, self.first = period, unit, first or period
 
     def count(self, timeline: Timeline, iteration: Iteration) -> int:
-        return timeline.elapsed(iteration, self.unit) // exact(self.period)
+        since_first = timeline.elapsed(iteration, self.unit) - exact(self.first)
+        return max(since_first // exact(self.period) + 1, 0)
 
 
 class ManualScheduleTrigger(PlannedTrigger):

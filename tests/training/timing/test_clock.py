@@ -1,6 +1,7 @@
 """A `stop` by the clock. The tests set the time themselves, except on two ranks."""
 
 import math
+import time
 
 import numpy as np
 import pytest
@@ -8,11 +9,16 @@ from chainer.training import Trainer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chainer_det import load_config
+from chainer_det.builder.resolving import resolve
+from chainer_det.runtime.world import Alone
 from chainer_det.training.timing.clock import Clock
 from tests.support import (
     arrays,
+    assert_same_arrays,
     build,
     classifier,
+    experiment,
     logged,
     needs_mpi,
     read_log,
@@ -132,3 +138,39 @@ def test_ranks_agree_on_the_rates_and_the_end():
     note = "extensions.note={type: own.py:Rates, comm: $comm, ranks: all}"
     run_tool("train", "exp.yaml", "out=run", *LIMIT, "stop.period=0.5", note, ranks=2)
     assert np.loadtxt("rates0").tolist() == np.loadtxt("rates1").tolist()
+
+
+def test_a_budget_covers_the_start_and_the_last_validation(set_times, monkeypatch):
+    real = time.monotonic
+    trainer = build(
+        "stop=[2,minute]",
+        *LIMIT[1:],
+        "out=run",
+        "data.test={type: mine.py:Points, n: 22, seed: 2}",
+        "extensions.validation={type: Evaluator, trigger: {type: ManualScheduleTrigger, points: 16, unit: iteration}}",
+    )
+    # The start took 10 s, and the first update 6.25. Scoring 11 examples takes 9 s, so 33 take 27.
+    monkeypatch.setattr(time, "monotonic", lambda: real() + 16.25)
+    trainer.run()
+    assert trainer.updater.iteration == first_at(120 - 10 - 27)
+    assert logged("run", "lr")[-1] < 1e-3 and "test/main/loss" in read_log("run")[-1]
+
+
+def test_a_budget_run_repeats_exactly_from_its_saved_config():
+    classifier()
+    last = train(
+        "run", "stop=[0.01,minute]", *LIMIT[1:], "extensions.snapshot=null"
+    ).updater.iteration
+    train("again", config="run/config.yaml")
+    assert last > 2 and logged("again", "lr") == logged("run", "lr")
+    assert_same_arrays(arrays("again/model.npz"), arrays("run/model.npz"))
+    assert "pace" not in load_config("run", ["seed=1"])
+
+
+@pytest.mark.parametrize(("n_valid", "period"), [(3, 250), (1200, 2000)])
+def test_auto_validation_comes_early_and_stays_cheap(n_valid, period):
+    experiment("anchor_free")
+    settings = ["stop=[2000,iteration]", f"data.valid.length={n_valid}", "model.window=null"]
+    config = load_config("exp.yaml", [*settings, "extensions.validation.trigger=auto"])
+    trigger = resolve(config, Alone()).config["extensions"]["validation"]["trigger"]
+    assert (trigger["first"], trigger["period"]) == (200, period)
