@@ -14,7 +14,6 @@ from chainer_det.runtime.console import tolerating_closed_output
 from chainer_det.runtime.world import launched_as
 
 if TYPE_CHECKING:
-
     from chainer_det.schema import Config
 
 
