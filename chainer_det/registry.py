@@ -12,12 +12,10 @@ from chainer_det.data.augment import colour, darknet, geometry, mixing
 from chainer_det.data.augment.classification import RandomResizedCrop
 from chainer_det.data.classification import ClassFolders
 from chainer_det.data.holdout import Holdout
-from chainer_det.models import adapters, anchor_free, faster_rcnn, multitask, ssd, yolo
+from chainer_det.models import adapters, anchor_free, classifier, faster_rcnn, multitask, ssd, yolo
 from chainer_det.models.backbones import dinov2, resnet, tiny
-from chainer_det.models.classifier.network import Classifier
-from chainer_det.models.classifier.train_chain import ClassifierTrainChain
 from chainer_det.models.family import Family
-from chainer_det.training.evaluators import detection, pictures, segmentation
+from chainer_det.training.evaluators import pictures, predictions
 from chainer_det.training.evaluators.scores import ScoreEvaluator
 from chainer_det.training.evaluators.validation_loss import Evaluator
 from chainer_det.training.reporting import observers, reports, trackers
@@ -42,10 +40,16 @@ def _on_validation_data(target: type, ranks: str) -> Entry:
     return Entry(target, wiring={"dataset": "valid"}, ranks=ranks)
 
 
-FAMILIES = (ssd.FAMILY, faster_rcnn.FAMILY, anchor_free.FAMILY, yolo.FAMILY, multitask.FAMILY)
+FAMILIES = (
+    ssd.FAMILY,
+    faster_rcnn.FAMILY,
+    anchor_free.FAMILY,
+    yolo.FAMILY,
+    multitask.FAMILY,
+    classifier.FAMILY,
+)
 
 MODELS = {name: entry for family in FAMILIES for name, entry in family.models.items()}
-MODELS["Classifier"] = Entry(Classifier)
 
 BACKBONES = {
     "Tiny": Entry(tiny.Tiny),
@@ -57,7 +61,6 @@ BACKBONES = {
 
 TRAIN_CHAINS = {
     **{name: entry for family in FAMILIES for name, entry in family.train_chains.items()},
-    "ClassifierTrainChain": Entry(ClassifierTrainChain),
     "OwnLoss": Entry(adapters.own_loss),
 }
 
@@ -142,10 +145,10 @@ EXTENSIONS = {
     "DarknetLRScheduler": Entry(schedules.DarknetLRScheduler, ranks="all"),
     "CosineAnnealing": Entry(schedules.CosineAnnealing, ranks="all"),
     "ManualShift": Entry(schedules.ManualShift, ranks="all"),
-    "DetectionVOCEvaluator": _on_validation_data(detection.DetectionVOCEvaluator, "all"),
-    "DetectionCOCOEvaluator": _on_validation_data(detection.DetectionCOCOEvaluator, "all"),
+    "DetectionVOCEvaluator": _on_validation_data(predictions.DetectionVOCEvaluator, "all"),
+    "DetectionCOCOEvaluator": _on_validation_data(predictions.DetectionCOCOEvaluator, "all"),
     "SemanticSegmentationEvaluator": _on_validation_data(
-        segmentation.SemanticSegmentationEvaluator, "all"
+        predictions.SemanticSegmentationEvaluator, "all"
     ),
     "Evaluator": _on_validation_data(Evaluator, "all"),
     "ScoreEvaluator": _on_validation_data(ScoreEvaluator, "all"),

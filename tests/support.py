@@ -1,8 +1,10 @@
 """Small experiments and files for the tests, and ways to run and compare them."""
 
 import contextlib
+import html
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +21,8 @@ from PIL import Image
 
 import chainer_det
 from chainer_det.registry import FAMILIES
+from chainer_det.tasks.boxes import Boxes
+from chainer_det.tasks.class_masks import ClassMasks
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -28,7 +32,9 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is
 needs_mpi = pytest.mark.skipif(not MPIEXEC, reason="no mpiexec; install the mpi extra")
 
 # By the name of each family's folder.
-MODELS = {f.fit_auto.__module__.split(".")[-2]: f.smallest_model for f in FAMILIES}
+FAMILY = {family.onnx_graph.__module__.split(".")[-2]: family for family in FAMILIES}
+ALL_MODELS = {name: family.smallest_model for name, family in FAMILY.items()}
+MODELS = {name: model for name, model in ALL_MODELS.items() if Boxes in FAMILY[name].tasks}
 
 EXPERIMENT = """\
 stop: [8, iteration]
@@ -103,11 +109,13 @@ def blank_image(path, width=100, height=80):
 
 def masks_for(family):
     """The option that a training set of `Shapes` needs for this family."""
-    return " masks: true," if family == "multitask" else ""
+    return " masks: true," if ClassMasks in FAMILY[family].tasks else ""
 
 
 def experiment(family="ssd", path="exp.yaml"):
-    text = EXPERIMENT.replace("MODEL", MODELS[family])
+    text = EXPERIMENT.replace("MODEL", ALL_MODELS[family])
+    if family not in MODELS:
+        text = text.replace("DetectionVOCEvaluator", "Evaluator")
     return write(path, text.replace("length: 10,", f"length: 10,{masks_for(family)}"))
 
 
@@ -136,6 +144,15 @@ def read_log(out):
 
 def logged(out, key):
     return [entry[key] for entry in read_log(out) if key in entry]
+
+
+def table_after(heading, path):
+    """Returns the cells of the first table under this heading of a report."""
+    table = Path(path).read_text().split(f">{heading}</h2>")[1].split("</table>")[0]
+    rows = re.findall(r"<tr>(.*?)</tr>", table, re.DOTALL)
+    return [
+        [html.unescape(cell) for cell in re.findall(r"<t[dh].*?>(.*?)</t", row)] for row in rows
+    ]
 
 
 def arrays(path, prefix=""):

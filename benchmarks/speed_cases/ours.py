@@ -21,7 +21,7 @@ from chainer_det.metrics.coco import coco_scores
 from chainer_det.runtime.allocator import keep_freed_memory
 from chainer_det.schema import load_config
 from chainer_det.structures.samples import Prediction
-from chainer_det.training.evaluators.detection import DetectionVOCEvaluator
+from chainer_det.training.evaluators.predictions import DetectionVOCEvaluator
 from speed_cases import common
 from speed_cases.common import Result
 

@@ -19,7 +19,7 @@ from chainer_det.runs.folder import RunFolder
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.device import select_device, wants_gpu
 from chainer_det.runtime.world import Communicator, create_communicator
-from chainer_det.training.evaluators.base import BATCH_SIZE
+from chainer_det.tasks.scoring import BATCH_SIZE
 from chainer_det.training.update.loss_scaling import LossScale
 from chainer_det.training.update.updater import Precision
 

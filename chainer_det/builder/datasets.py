@@ -14,9 +14,11 @@ from chainer_det.data.splits import SPLITS, Source, Splits, combine
 from chainer_det.data.validation.image_checks import report_lost_content
 from chainer_det.data.validation.problems import OWN_KEY, Problems
 from chainer_det.errors import UserError
+from chainer_det.registry import family_named
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Communicator, all_gather
-from chainer_det.training.evaluators.segmentation import SemanticSegmentationEvaluator
+from chainer_det.tasks.class_masks import ClassMasks
+from chainer_det.training.evaluators.predictions import SemanticSegmentationEvaluator
 
 _SHARED_OPTIONS = ("skip_bad_images", "inverted_boxes", "repeated_boxes")
 
@@ -95,12 +97,10 @@ def _evaluators_names(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _uses_masks(config: Mapping[str, Any]) -> bool:
-    nodes = components_in([config.get("model"), config.get("extensions")])
-    return any(
-        getattr(node.entry.target, "predicts_masks", False)
-        or node.entry.target is SemanticSegmentationEvaluator
-        for node in nodes
-    )
+    family = family_named(config.get("model", {}).get("type"))
+    evaluators = (node.entry.target for node in components_in(config.get("extensions")))
+    has_head = family is not None and ClassMasks in family.tasks
+    return has_head or SemanticSegmentationEvaluator in evaluators
 
 
 def _nodes(value: Component | list[Component]) -> list[Component]:

@@ -10,23 +10,23 @@ from chainer.training import Extension, Trainer
 
 from chainer_det.builder.context import Context
 from chainer_det.config.components import POSITIONAL, Component, components_in
-from chainer_det.data.classification import require_one_class_each
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.errors import UserError, suggest
-from chainer_det.models.classifier.network import Classifier
-from chainer_det.models.detector_model import predictor_of
+from chainer_det.models.detector_model import tasks_of
 from chainer_det.runtime.world import Communicator
 from chainer_det.schema import Config
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 from chainer_det.training.access import TriggerFunction, extension_entries
 from chainer_det.training.evaluators.base import Evaluating
-from chainer_det.training.evaluators.best_threshold import BestThreshold
-from chainer_det.training.evaluators.detection import (
-    DetectionEvaluator,
-    DetectionVOCEvaluator,
-)
 from chainer_det.training.evaluators.final_test import FinalTest
 from chainer_det.training.evaluators.pictures import DetectionPictures
-from chainer_det.training.evaluators.segmentation import SemanticSegmentationEvaluator
+from chainer_det.training.evaluators.predictions import (
+    BestThreshold,
+    DetectionEvaluator,
+    DetectionVOCEvaluator,
+    SemanticSegmentationEvaluator,
+)
 from chainer_det.training.evaluators.validation_loss import Evaluator
 from chainer_det.training.reporting.log_report import LogReport
 from chainer_det.training.reporting.reports import PlotReport, PrintReport
@@ -44,6 +44,7 @@ from chainer_det.training.timing.triggers import (
 from chainer_det.training.update.adaptive_scaling import AdaptiveScaling
 from chainer_det.training.update.averaging import averaged
 from chainer_det.training.update.scale_records import ScaleRecords
+from chainer_det.training.update.updater import StandardUpdater
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +63,6 @@ def add_extensions(trainer: Trainer, nodes: Mapping[str, Component], context: Co
             extension = context.build(node)
             if not callable(extension):
                 raise UserError(f"{node.place}: an extension must be callable with the trainer")
-            if isinstance(extension, DetectionEvaluator) and isinstance(context.model, Classifier):
-                raise UserError(
-                    f"{node.place}: score a Classifier with Evaluator or ScoreEvaluator"
-                )
             keys = {
                 key: node[key]
                 for key in node.slot.builder_keys
@@ -89,9 +86,7 @@ def add_extensions(trainer: Trainer, nodes: Mapping[str, Component], context: Co
 
 
 def chain_evaluator(config: Config, context: Context, dataset: Dataset) -> Evaluator:
-    """The config's own `ScoreEvaluator` or `Evaluator`, or else a plain one, on `dataset`."""
-    if isinstance(context.model, Classifier) and not context.model.multi_label:
-        require_one_class_each(dataset, "the data to score")
+    """Builds the config's `ScoreEvaluator` or `Evaluator`, or else a plain one, on `dataset`."""
     nodes = list(components_in(config.get("extensions")))
     own = [n for kind in ("ScoreEvaluator", "Evaluator") for n in nodes if n["type"] == kind]
     # Without a trainer, an evaluator cannot ask the updater for its converter.
@@ -163,19 +158,22 @@ def _attach(schedule: Schedule, node: Component, optimizer: chainer.Optimizer) -
 
 
 def _main_evaluator(added: list[Extension], valid: Sized | None) -> Evaluating | None:
-    """The evaluator that picks the best weights: preferably of mAP, and named `validation`."""
+    """Returns the evaluator that picks the best weights: by preference of boxes, then by name."""
     found = [e for e in added if isinstance(e, Evaluating) and e.dataset is valid]
-    return min(found, key=lambda e: (e.main_score != "map", e.name != "validation"), default=None)
+    return min(
+        found,
+        key=lambda e: (not isinstance(e, DetectionEvaluator), e.name != "validation"),
+        default=None,
+    )
 
 
 def _default_evaluator(context: Context) -> Evaluating:
-    test = context.datasets["test"]
-    if not getattr(context.model, "predicts_boxes", True):
+    test, tasks = context.datasets["test"], tasks_of(context.model)
+    if tasks == (CLASS_MASKS,):
         return SemanticSegmentationEvaluator(
             test, context.model, context.label_names, context.comm, context.tiles
         )
-    detects = predictor_of(context.model) and not isinstance(context.model, Classifier)
-    if isinstance(test, DetectionDataset) and detects:
+    if BOXES in tasks and isinstance(test, DetectionDataset):
         return DetectionVOCEvaluator(test, context.model, comm=context.comm, tiles=context.tiles)
     return Evaluator(test, context.train_chain, comm=context.comm, tiles=context.tiles)
 
@@ -190,8 +188,9 @@ def _add_missing(
 
     if lacks(LogReport):
         _extend(trainer, "log", LogReport(), {})
-    if isinstance(scaling := getattr(trainer.updater, "scaling", None), AdaptiveScaling):
-        _extend(trainer, "_scale_records", ScaleRecords(scaling), {})
+    updater = trainer.updater
+    if isinstance(updater, StandardUpdater) and isinstance(updater.scaling, AdaptiveScaling):
+        _extend(trainer, "_scale_records", ScaleRecords(updater.scaling), {})
     if lacks(Snapshot):
         snapshot = Snapshot(context.run, context.model)
         _extend(trainer, "snapshot", snapshot, {"trigger": (1, "run")})
@@ -207,18 +206,17 @@ def _add_missing(
 
 def _require_reported(trainer: Trainer, added: list[Extension]) -> None:
     """A trigger that watches a misspelt key would silently never fire."""
-    scoring = DetectionEvaluator | SemanticSegmentationEvaluator
-    evaluators = {e.name: e for e in added if isinstance(e, scoring)}
+    reported = {e.name: e.score_names for e in added if isinstance(e, Evaluating) and e.score_names}
     for watcher in watchers_of(trainer):
         key = watcher.best.key
         source, is_score, name = key.partition("/main/")
         if is_score and source not in extension_entries(trainer):
             raise UserError(
                 f"{type(watcher).__name__} watches {key}, but no extension is called {source}"
-                f"{suggest(source, evaluators)}"
+                f"{suggest(source, reported)}"
             )
-        if source in evaluators and "/" not in name and name not in evaluators[source].score_names:
+        if source in reported and "/" not in name and name not in reported[source]:
             raise UserError(
                 f"{type(watcher).__name__} watches {key}, which is not reported"
-                f"{suggest(name, evaluators[source].score_names)}"
+                f"{suggest(name, reported[source])}"
             )

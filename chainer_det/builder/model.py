@@ -10,12 +10,9 @@ import numpy as np
 from chainer_det.builder.context import Context
 from chainer_det.config.components import Component
 from chainer_det.config.tree import copied
-from chainer_det.data.classification import require_one_class_each
 from chainer_det.errors import UserError
 from chainer_det.models.backbones.base import Backbone
-from chainer_det.models.classifier.network import Classifier
-from chainer_det.models.classifier.train_chain import ClassifierTrainChain
-from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.detector_model import DetectorModel, tasks_of
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
 from chainer_det.models.weights.npz import is_npz
@@ -51,10 +48,9 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
     assert model is not None
     node = config.get("train_chain")
     suited = default_chain(type(model))
-    if isinstance(model, Classifier):
-        suited = ClassifierTrainChain
-        for split, dataset in () if model.multi_label else context.datasets.items():
-            require_one_class_each(dataset, f"data.{split}")
+    for task in tasks_of(model):
+        for split, dataset in context.datasets.items():
+            task.check(dataset, f"data.{split}")
     if node and suited and _is_of_another_family(node, suited):
         raise UserError(f"{node.place}: {type(model).__name__} needs {suited.__name__}")
     if node:

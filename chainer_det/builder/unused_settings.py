@@ -11,9 +11,10 @@ from chainer_det.config.inheritance import bundled_configs
 from chainer_det.config.tree import Origin, Place, shown
 from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.errors import UserError
-from chainer_det.models.classifier.network import Classifier
-from chainer_det.models.detector_model import DetectorModel, predictor_of
+from chainer_det.models.detector_model import DetectorModel, tasks_of
 from chainer_det.schema import Config, is_saved_config
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 from chainer_det.training.timing.schedules import Schedule
 from chainer_det.training.timing.stopping import Stop
 
@@ -56,7 +57,7 @@ def refuse_unused(config: Config, context: Context, stop: Stop) -> None:
             "or stop with [N, epoch], an EarlyStoppingTrigger or a TimeTrigger."
         )
     model, train = context.model, context.datasets["train"]
-    has_mask_head = isinstance(model, DetectorModel) and model.predicts_masks
+    has_mask_head = isinstance(model, DetectorModel) and CLASS_MASKS in model.tasks
     if has_mask_head and not with_masks(train):
         cause = (
             f"{config.where('model')}: its mask head would learn nothing, because data.train has "
@@ -93,7 +94,7 @@ def _has_own_code(config: Config) -> bool:
 
 
 def _of_data(config: Config, context: Context) -> Unused:
-    may_use_masks = getattr(context.model, "predicts_masks", True) or _has_own_code(config)
+    may_use_masks = CLASS_MASKS in tasks_of(context.model) or _has_own_code(config)
     for node in components_in(config["data"]):
         if not may_use_masks:
             yield from _given(node, ["masks"], f"this {config['model']['type']} predicts no masks")
@@ -103,12 +104,13 @@ def _of_data(config: Config, context: Context) -> Unused:
 
 def _of_model(config: Config, context: Context) -> Unused:
     model, node, threshold = context.model, config["model"], config.get("threshold")
-    has_boxes = getattr(model, "predicts_boxes", True)
-    if threshold is not None and not (has_boxes and predictor_of(model)):
+    tasks = tasks_of(model)
+    only_segments = tasks == (CLASS_MASKS,)
+    if threshold is not None and (only_segments or not tasks):
         yield config.where("threshold"), "the model predicts no boxes"
-    elif threshold == "best" and isinstance(model, Classifier):
+    elif threshold == "best" and BOXES not in tasks:
         yield config.where("threshold"), "`best` is found from boxes, and a classifier has none"
-    if not has_boxes:
+    if only_segments:
         yield from _given(node, _BOX_OPTIONS, "model.detection is false")
     elif node.get("sizes"):
         yield from _given(node, ["anchor_size"], "model.sizes gives the anchors' sizes")
@@ -119,13 +121,13 @@ def _of_model(config: Config, context: Context) -> Unused:
 def _of_loss(node: Component | None, context: Context) -> Unused:
     if not node:
         return
-    has_boxes = getattr(context.model, "predicts_boxes", True)
-    if not has_boxes:
+    tasks = tasks_of(context.model)
+    if tasks == (CLASS_MASKS,):
         yield from _given(node, _BOX_LOSS_OPTIONS, "model.detection is false")
     elif node.get("matching") == "adaptive":
         yield from _given(node, ["iou_thresh"], "`matching: adaptive` chooses its own thresholds")
     weighting = node.get("weighting", "fixed")
-    if not (has_boxes and getattr(context.model, "predicts_masks", False)):
+    if len(tasks) == 1:
         yield from _given(node, ["weighting", "split", "period"], "the model has only one task")
     elif weighting != "dynamic":
         unused = ["period", "split"] if weighting == "learned" else ["period"]

@@ -14,8 +14,7 @@ from chainer_det.data.loading.loader import Loader
 from chainer_det.data.loading.pipeline import Transform, Until
 from chainer_det.data.loading.sampling import Sampling
 from chainer_det.errors import UserError
-from chainer_det.models.classifier.examples import pipeline_for
-from chainer_det.models.train_chain import converter_of
+from chainer_det.models.train_chain import converter_of, pipeline_for
 from chainer_det.models.weights.npz import read_npz
 from chainer_det.runtime.world import on_main
 from chainer_det.schema import Config

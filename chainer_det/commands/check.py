@@ -1,6 +1,7 @@
 """Check a config and its data. Trains and downloads nothing."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,8 +10,7 @@ from chainer_det.commands.train import add_launch_flags, load_launched
 
 if TYPE_CHECKING:
     from chainer_det.reports.data_check import FitReport, SplitReport
-
-_RARE = 20  # A class with this many times fewer boxes than the commonest is pointed out.
+    from chainer_det.tasks.base import Task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +33,14 @@ def run(args: argparse.Namespace) -> None:
     from chainer_det.builder.trainer import assemble
     from chainer_det.data.dataset import DetectionDataset
     from chainer_det.kernels.plug import use_kernels
+    from chainer_det.models.detector_model import tasks_of
     from chainer_det.models.train_chain import TrainChain
     from chainer_det.outputs import Outputs
     from chainer_det.reports import data_check
     from chainer_det.runtime.threads import compute_threads
     from chainer_det.runtime.world import Alone
+    from chainer_det.tasks.boxes import BOXES
+    from chainer_det.tasks.class_masks import CLASS_MASKS
 
     config = load_launched(args)
     outputs = Outputs("check")
@@ -54,8 +57,11 @@ def run(args: argparse.Namespace) -> None:
     chain, loader = updater.get_optimizer("main").target, updater.get_iterator("main")
     loader.batch_after(0)
 
+    tasks = tasks_of(context.model) or (BOXES, CLASS_MASKS)  # A user's chain may learn either.
     described = {
-        name: data_check.describe_split(dataset, splits.problems.get(name, []), splits.label_names)
+        name: data_check.describe_split(
+            dataset, tasks, splits.problems.get(name, []), splits.label_names
+        )
         for name, dataset in splits.datasets.items()
     }
     anchors = None
@@ -67,51 +73,30 @@ def run(args: argparse.Namespace) -> None:
     if args.preview:
         data_check.plot_schedules(trainer, args.preview, outputs)
         if is_detection:
-            data_check.write_previews(loader, args.preview, outputs)
+            data_check.write_previews(loader, tasks, args.preview, outputs)
         outputs.warn_of_avoided()
         print(f"The pictures are in {args.preview}.")
     if args.json:
-        report = {"classes": list(splits.label_names), "valid": None, **described}
+        report: dict[str, object] = {"classes": list(splits.label_names), "valid": None}
+        report |= {name: split.as_json() for name, split in described.items()}
         shared.print_json(args, {**report, "anchors": anchors} if anchors else report)
     else:
-        print(_as_text(described, anchors))
+        print(_as_text(described, tasks, anchors))
 
 
-def _mask_lines(split: "SplitReport") -> list[str]:
-    if "masks" not in split:
-        return []
-    masks = split["masks"]
-    counts = [*masks["pixels"].items(), ("(void)", masks["void_pixels"])]
-    total = max(sum(count for _, count in counts), 1)
-    rows = [(name, count, f"{count / total:.1%}") for name, count in counts]
-    return [f"  {masks['images']} masks, with these pixels:", shared.table(rows, "  ")]
-
-
-def _as_text(splits: "dict[str, SplitReport]", anchors: "FitReport | None") -> str:
+def _as_text(
+    splits: "dict[str, SplitReport]", tasks: "Sequence[Task]", anchors: "FitReport | None"
+) -> str:
     lines = []
     for name, split in splits.items():
-        if "boxes" not in split:
-            lines.append(f"{name}: {split['images']} examples")
-            lines += _mask_lines(split)
-            continue
-        counts, total = split["boxes"], sum(split["boxes"].values())
-        lines.append(
-            f"{name}: {split['images']} images ({split['images_without_boxes']} without boxes), "
-            f"{total} boxes"
-        )
-        rows = [(label, count, f"{count / max(total, 1):.1%}") for label, count in counts.items()]
-        lines.append(shared.table(rows, "  "))
-        if sides := ", ".join(f"{key} {value:g}" for key, value in split["box_sides"].items()):
-            lines.append(f"  box sides in pixels: {sides}")
-        if absent := [label for label, count in counts.items() if not count]:
-            lines.append(f"  warning: no boxes of {', '.join(absent)}")
-        rare = [label for label, n in counts.items() if 0 < _RARE * n < max(counts.values())]
-        if rare and name == "train":
-            lines.append(f"  warning: few boxes of {', '.join(rare)}, beside the commonest class")
-        lines += _mask_lines(split)
-        for problem in split["problems"]:
-            lines.append(f"  warning: {problem['kind']}: {problem['count']}, such as")
-            lines += [f"    {example}" for example in problem["examples"]]
+        counted = [task for task in tasks if task in split.counts]
+        parts = [part for task in counted for part in task.explain(split.as_json(), name)]
+        first = f"images {parts.pop(0)}" if parts else "examples"
+        lines.append(f"{name}: {split.n_images} {first}")
+        lines += [f"  {p}" if isinstance(p, str) else shared.table(p, "  ") for p in parts]
+        for problem in split.problems or ():
+            lines.append(f"  warning: {problem.kind}: {problem.count}, such as")
+            lines += [f"    {example}" for example in problem.examples]
     if anchors and anchors["unmatched_share"] is not None:
         lines.append(
             f"anchors: {anchors['unmatched_share']:.1%} of training boxes have none with an IoU "

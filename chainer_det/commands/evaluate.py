@@ -12,7 +12,7 @@ from chainer_det.errors import UserError
 from chainer_det.outputs import Outputs
 
 if TYPE_CHECKING:
-    from chainer_det.reports.scores import Scores
+    from chainer_det.reports.scored_run import ScoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -65,12 +65,12 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
     )
     if scored is None:  # Only rank 0 gets the result.
         return
-    if scored.boxes and scored.boxes.limit_notice:
-        logger.warning(scored.boxes.limit_notice)
+    if scored.boxes and scored.boxes.coco.limit_notice:
+        logger.warning(scored.boxes.coco.limit_notice)
     if args.json:
         shared.print_json(args, scored.scores | scored.facts)
     else:
-        _print_scores(scored.scores, scored.facts)
+        _print_scores(scored)
     if (
         detector
         and not args.insize
@@ -80,7 +80,7 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
     if results_path and scored.boxes:
         with outputs.open(results_path) as file:
             writer = results.ResultsWriter(file, results_path)
-            rows = scored.boxes.results()
+            rows = scored.detection_rows()
             while batch := list(itertools.islice(rows, 1000)):
                 writer.add(batch)
             writer.finish()
@@ -94,22 +94,20 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
         print(f"Wrote {report_path}.")
 
 
-def _print_scores(scores: "Scores", facts: "Scores") -> None:
-    from chainer_det.reports.tables import describe_facts, describe_threshold, score_tables
+def _print_scores(scored: "ScoredRun") -> None:
+    from chainer_det.reports.scored_run import describe_threshold
 
-    for sentence in describe_facts(facts):
+    for sentence in scored.describe_facts():
         print(sentence)
-    tables = score_tables(scores)
-    shown = [shared.table(tables[name]) for name in ("classes", "masks") if name in tables]
-    print("\n\n".join(shown) or shared.table(list(scores.items())))
-    if "best_f1" in scores:
-        print(describe_threshold(scores["best_f1"]))
-    for sentence in scores.get("advice", ()):
+    print("\n\n".join(map(shared.table, scored.tables().values())))
+    if scored.boxes:
+        print(describe_threshold(scored.boxes.best_f1))
+    for sentence in scored.scores.get("advice", ()):
         print(f"- {sentence}")
 
 
 def _claim_report(args: argparse.Namespace, outputs: Outputs) -> Path | None:
-    """Where the report goes. Without --out, the state of the run's folder never stops scoring."""
+    """Returns the report's path. If the run folder cannot be written, warns and skips it."""
     from chainer_det.reports.report import FILENAME, TRAIN_FILENAME
 
     if args.out:
@@ -130,8 +128,8 @@ def _compare(args: argparse.Namespace, runs: list[str], overrides: list[str]) ->
 
     if args.detections or args.out:
         raise UserError("--detections and --out take one run")
-    compared = compare(runs, overrides, args.weights, args.split, args.insize)
+    compared, titles = compare(runs, overrides, args.weights, args.split, args.insize)
     if compared and args.json:
         shared.print_json(args, compared)
     elif compared:
-        print(shared.table(comparison_table(compared)))
+        print(shared.table(comparison_table(compared, titles)))

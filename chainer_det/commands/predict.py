@@ -44,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from chainer_det.inference.sinks import detections_file as results
     from chainer_det.inference.thresholds import require_valid
     from chainer_det.outputs import Outputs
+    from chainer_det.tasks.boxes import BOXES
 
     require_valid(args.threshold, "--threshold")
     outputs, results_path = Outputs("predict"), args.out / results.FILENAME
@@ -60,14 +61,17 @@ def run(args: argparse.Namespace) -> int:
     masks = drawn / MASKS if drawn else None
     detector = load_detector(args.run, args.weights, args.device, args.tile, args.insize)
     detector.require_predictor()
+    if args.format and BOXES not in detector.tasks:
+        raise UserError("--format writes a dataset of boxes, and this model predicts none")
     threshold = detector.threshold(args.threshold)
     print(threshold, flush=True)
     prediction = PredictRun(detector, threshold.value, outputs, pictures, masks, dataset)
     prediction.run(names, results_path)
 
     skipped = f" ({prediction.n_unreadable} could not be read)" if prediction.n_unreadable else ""
-    only_masks = prediction.n_masks and not getattr(detector.model, "predicts_boxes", True)
-    done = "Segmented" if only_masks else f"Found {prediction.n_objects} objects in"
+    done = f"Found {prediction.n_objects} objects in"
+    if BOXES not in detector.tasks:
+        done = "Segmented" if prediction.n_masks else "Classified"
     summary = f"{done} {prediction.n_images} images{skipped}. "
     if dataset:
         summary += f"{args.out} is a dataset in the {args.format} format."

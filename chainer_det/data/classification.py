@@ -1,6 +1,9 @@
 """The classes of whole images: from a folder for each, from boxes, or from a user's labels."""
 
-from typing import Unpack
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack, cast
 
 import numpy as np
 
@@ -9,10 +12,12 @@ from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.formats.parsing.finding_files import files_under, require_folder
-from chainer_det.data.images import SUFFIXES
+from chainer_det.data.images import SUFFIXES, to_pixels
 from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing
 from chainer_det.structures.boxes import Array
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Record, Sample
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -20,7 +25,7 @@ _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "test
 class ClassFolders(AnnotatedImages):
     """Each folder in `root` is a class, and holds its images at any depth.
 
-    An image has one box, which covers it, so classes are matched and renamed as a detector's are.
+    The class is stored as one object, so that it is matched, renamed and split as a detector's is.
     """
 
     def __init__(self, root: InputPath, **options: Unpack[Options]) -> None:
@@ -46,26 +51,58 @@ class ClassFolders(AnnotatedImages):
         super().__init__(annotations, **options)
 
 
-def classes_in(dataset: DetectionDataset, i: int) -> Array:
-    """The labels of image `i`'s boxes, each once. A crowd counts too."""
-    record = dataset.record(i)
-    return np.union1d(dataset.usable_boxes(i)[1], record.label[record.crowd])
+class LabelledImages(DetectionDataset):
+    """Lets a user's dataset of `(img, label)` be counted and scored as ours are."""
+
+    def __init__(self, dataset: Dataset, label_names: Sequence[str], multi_label: bool) -> None:
+        self._dataset, self._multi_label = dataset, multi_label
+        self.label_names = tuple(label_names)
+        # A batch's images and labels are asked for one after the other, and must belong together.
+        self._example = functools.lru_cache(maxsize=8)(self._read)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def record(self, i: int) -> Record:
+        return Record.of(None, i, self.sample(i).size, Instances.empty())
+
+    def pixels(self, i: int) -> Array:
+        return self.sample(i).image
+
+    def sample(self, i: int) -> Sample:
+        return self._example(i)
+
+    def _read(self, i: int) -> Sample:
+        where = f"{type(self._dataset).__name__}[{i}]"
+        return as_sample(self._dataset[i], len(self.label_names), self._multi_label, where)
 
 
-def require_one_class_each(dataset: Dataset, where: str) -> None:
-    if not isinstance(dataset, DetectionDataset):
-        return
-    unfit = [i for i in range(len(dataset)) if len(classes_in(dataset, i)) != 1]
-    if unfit:
-        names = listing((dataset.record(i).name for i in unfit), 3)
-        raise UserError(
-            f"{where}: {len(unfit)} images have several classes or none: {names}. "
-            "Leave those images out, or set model.multi_label=true"
-        )
+def image_labels(dataset: DetectionDataset, i: int) -> Array:
+    """Returns a number from 0 to 1 for each class. Among boxes, a crowd's class counts too."""
+    if isinstance(dataset, LabelledImages):
+        return cast(Array, dataset.sample(i).image_labels)
+    record, shares = dataset.record(i), np.zeros(len(dataset.label_names), np.float32)
+    shares[record.label[record.crowd | ~record.difficult]] = 1
+    return shares
 
 
-def as_target(label: object, n_classes: int, multi_label: bool) -> Array:
-    """A user's label, which is a class's number or has a share for each class."""
+def labelled_sample(dataset: DetectionDataset, i: int) -> Sample:
+    return replace(dataset.sample(i), image_labels=image_labels(dataset, i))
+
+
+def as_sample(example: object, n_classes: int, multi_label: bool, where: str) -> Sample:
+    """Converts a user's `(img, label)`. An error names the example as `where`."""
+    try:
+        if not isinstance(example, tuple | list) or len(example) != 2:
+            raise UserError("a classifier's dataset and transforms must return (img, label)")
+        shares = _as_shares(example[1], n_classes, multi_label)
+        return Sample(to_pixels(np.asarray(example[0])), image_labels=shares)
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def _as_shares(label: object, n_classes: int, multi_label: bool) -> Array:
+    """Checks a user's label, which is a class's number or has a share for each class."""
     values = np.asarray(label)
     if values.ndim == 0 and values.dtype.kind in "iu" and 0 <= values < n_classes:
         return (np.arange(n_classes) == values).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Draws boxes and their names on an image."""
+"""Draws boxes, or the classes of the whole image, with their names."""
 
 import colorsys
 import io
@@ -73,7 +73,8 @@ def draw_boxes(
             captions.append(_Text(text, int(font_size)))
     placed = place_captions(frames, [caption.size for caption in captions], size)
     if len(placed) < len(bbox):
-        _draw_legend(draw, size, labels, names, np.vstack([frames, *placed.values()]))
+        rows = [(f"{names[i]}: {count}", i) for i, count in Counter(labels).most_common()]
+        _draw_legend(draw, size, longer_side // 70, rows, np.vstack([frames, *placed.values()]))
     for frame in frames.tolist():
         draw.rectangle(_corners(frame), outline=_EDGE_COLOUR)
     for line, number, width in reversed(list(zip(lines.tolist(), labels, widths.tolist()))):
@@ -98,19 +99,32 @@ class _Text:
         draw.text(start, self._text, tuple(colour), self._font, anchor="lm")
 
 
+def draw_classes(
+    pixels: Array, label: Array, label_names: Sequence[str], score: Array, enlarge: bool
+) -> Image.Image:
+    """Lists the classes of a whole image, in the given order, in its top left corner."""
+    image = Image.fromarray(pixels)
+    if enlarge and (zoom := _zoom(max(image.size), np.zeros(0))) > 1:
+        image = image.resize((image.width * zoom, image.height * zoom))
+    rows = [(f"{_shortened(label_names[i])} {s:.2f}", i) for i, s in zip(label.tolist(), score)]
+    if rows:
+        draw, size = ImageDraw.Draw(image, "RGBA"), (image.height, image.width)
+        _draw_legend(draw, size, max(size) // 30, rows, np.zeros((0, 4)))
+    return image
+
+
 def _draw_legend(
-    draw: ImageDraw.ImageDraw, size: Size, labels: list[int], names: dict[int, str], taken: Array
+    draw: ImageDraw.ImageDraw, size: Size, font_size: int, rows: list[tuple[str, int]], taken: Array
 ) -> None:
-    """The commonest classes in their colours, with the number of boxes of each."""
-    font_size = max(MIN_FONT_SIZE, max(size) // 70)
-    counts = sorted(Counter(labels).most_common(MAX_LEGEND_ROWS))
-    rows = [(_Text(f"{names[i]}: {count}", font_size), class_colour(i)) for i, count in counts]
-    if n_left_out := len(names) - len(rows):
-        rows.append((_Text(f"and {n_left_out} more", font_size), (255, 255, 255)))
-    height, width = np.max([text.size for text, _ in rows], axis=0)
-    spot = emptiest_spot(taken, (height * len(rows), width), size)
+    """Writes the first `rows`, each in its class's colour, where they cover least of `taken`."""
+    font_size = max(MIN_FONT_SIZE, font_size)
+    lines = [(_Text(text, font_size), class_colour(i)) for text, i in rows[:MAX_LEGEND_ROWS]]
+    if n_left_out := len(rows) - len(lines):
+        lines.append((_Text(f"and {n_left_out} more", font_size), (255, 255, 255)))
+    height, width = np.max([text.size for text, _ in lines], axis=0)
+    spot = emptiest_spot(taken, (height * len(lines), width), size)
     draw.rectangle(_corners(spot), (0, 0, 0, 190))
-    for number, (text, colour) in enumerate(rows):
+    for number, (text, colour) in enumerate(lines):
         text.draw(draw, spot[0] + number * height, spot[1], colour)
 
 

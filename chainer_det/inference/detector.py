@@ -21,15 +21,15 @@ from chainer_det.inference.given_images import checked_for_predict, pixels_of
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.thresholds import Threshold, Thresholds, ThresholdSetting
 from chainer_det.kernels.plug import Kernels, use_kernels
-from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of
+from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of, tasks_of
 from chainer_det.models.tiled import in_tiles
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.samples import Prediction, as_chainercv
+from chainer_det.tasks.scoring import BATCH_SIZE
 
 Source = str | os.PathLike[str] | Image | np.ndarray
-BATCH_SIZE = 8
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Detector:
         gpu: GPUSettings | None = None,
     ) -> None:
         predictor = predictor_of(model)
-        self.model, self.tiles = model, tiles
+        self.model, self.tiles, self.tasks = model, tiles, tasks_of(model)
         self.predictor = in_tiles(predictor, tiles) if predictor else None
         self.label_names: tuple[str, ...] = tuple(info["label_names"] or map(str, range(1000)))
         self.category_ids: dict[str, int | str] = info["category_ids"]
@@ -99,7 +99,7 @@ class Detector:
             batch = [self._pixels(item) for item in sources[start : start + BATCH_SIZE]]
             for pixels, found in zip(batch, self.find(batch, lowest)):
                 found = replace(found, instances=found.instances.by_score())
-                results.append(DetectionResult(pixels, found, self.label_names, lowest))
+                results.append(DetectionResult(pixels, found, self.label_names, lowest, self.tasks))
         return results
 
     def threshold(self, requested: ThresholdSetting = None) -> Threshold:
@@ -116,8 +116,8 @@ class Detector:
         with self.computing():
             results = in_tiles(cast(Predictor, predictor_of(model)), self.tiles).detect(batch)
         return [
-            replace(result, instances=found[found.score >= threshold].clipped(pixels.shape[:2]))
-            for pixels, result, found in zip(batch, results, (r.instances for r in results))
+            replace(result, instances=result.instances.clipped(pixels.shape[:2])).above(threshold)
+            for pixels, result in zip(batch, results)
         ]
 
     def _pixels(self, source: Source) -> Array:

@@ -19,15 +19,13 @@ from chainer_det.onnx.boxes import SCORE_THRESH
 from chainer_det.outputs import Outputs
 from chainer_det.runtime.world import Alone
 from chainer_det.structures.boxes import Size
-from chainer_det.structures.instances import Instances
-from chainer_det.structures.samples import Prediction
+from chainer_det.tasks.class_masks import CLASS_MASKS
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from onnxruntime import InferenceSession
 
 EXPORT_FORMAT = 1
-N_COMPARED = 20
 _ANY_IMAGE = "float32 (3, height, width), RGB, 0 to 255, any size"
 MIN_AGREEMENT = 0.8  # Near ties in suppression may fall either way.
 
@@ -68,8 +66,9 @@ def export(
         "label_names": json.dumps(detector.label_names, ensure_ascii=False),
         "format_version": str(EXPORT_FORMAT),
         "image": f"float32 (3, {size[0]}, {size[1]}), RGB, 0 to 255" if size else _ANY_IMAGE,
-        "boxes": "y_min, x_min, y_max, x_max in the image's pixels",
     }
+    if any(output.name == "boxes" for output in model.graph.output):
+        metadata["boxes"] = "y_min, x_min, y_max, x_max in the image's pixels"
     if tiles := detector.tiles:
         metadata["tiles"] = json.dumps({"size": tiles.size, "overlap": tiles.shared})
     for key, value in metadata.items():
@@ -79,7 +78,7 @@ def export(
         f"Wrote {out} ({out.stat().st_size / 2**20:.1f} MB). {threshold} "
         f"On {len(images)} images, ONNX Runtime finds {agreement:.0%} of our best detections."
     )
-    if detector.model.predicts_masks:
+    if CLASS_MASKS in detector.tasks:
         summary += " The output `mask` holds each pixel's class."
     return f"{summary}\n{_how_to_tile(tiles)}" if tiles else summary
 
@@ -105,31 +104,12 @@ def _set_threshold(model: "ModelProto", value: float) -> None:
 
 
 def _agreement(detector: Detector, session: "InferenceSession", images: list[np.ndarray]) -> float:
-    """The share of the boxes that both find, or of a mask's pixels if that is lower."""
-    detector.score_thresh, matched, shares = 0, [], []
+    """Returns the share of our answers that the export repeats, for the task with the lowest."""
+    detector.score_thresh, names = 0, [output.name for output in session.get_outputs()]
+    ours, theirs = [], []
     for pixels in images:
         with detector.computing():
-            (ours,) = detector.model.detect([pixels])
-        theirs = Prediction.of(*session.run(None, {INPUT: np.ascontiguousarray(to_chw(pixels))}))
-        matched += _found_among(ours.instances, theirs.instances)
-        matched += _found_among(theirs.instances, ours.instances)
-        if theirs.class_mask is not None:
-            shares.append(np.mean(theirs.class_mask == ours.class_mask))
-    if matched:
-        shares.append(np.mean(matched))
-    return float(min(shares, default=0))
-
-
-def _found_among(detections: Instances, others: Instances) -> list[bool]:
-    """For each of the best `detections`, whether `others` has the same box, label and score."""
-    bbox, label, score = detections.bbox, detections.label, detections.score
-    return [
-        bool(
-            (
-                (np.abs(others.bbox - bbox[i]).max(axis=1) < 1)
-                & (others.label == label[i])
-                & (np.abs(others.score - score[i]) < 0.002 + 0.01 * score[i])
-            ).any()
-        )
-        for i in np.argsort(-score, kind="stable")[:N_COMPARED]
-    ]
+            ours += detector.model.detect([pixels])
+        outputs = session.run(None, {INPUT: np.ascontiguousarray(to_chw(pixels))})
+        theirs.append(dict(zip(names, outputs)))
+    return min(task.agreement(ours, theirs) for task in detector.tasks)

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 import chainer
-import numpy as np
 
 from chainer_det.errors import UserError
 from chainer_det.models.detector_model import DetectorModel
@@ -22,17 +21,15 @@ def build_onnx(model: chainer.Link, size: Size | None = None) -> "onnx.ModelProt
     family = family_of(model)
     if family is None or not isinstance(model, DetectorModel):
         raise UserError(
-            f"{type(model).__name__}.predict cannot be exported: only the built-in detectors can, "
+            f"{type(model).__name__}.predict cannot be exported: only the built-in models can, "
             "with any backbone"
         )
     g = Graph()
-    bbox, label, score, *masks = family.onnx_graph(g, model, Value(g, INPUT))
-    sides = size or ("height", "width")
+    declared = {name: output for task in model.tasks for name, output in task.onnx_outputs.items()}
+    values = family.onnx_graph(g, model, Value(g, INPUT))
+    fixed: dict[int | str, int] = dict(zip(("height", "width"), size or ()))
     outputs: dict[str, tuple[Value, type, Shape]] = {
-        "boxes": (bbox, np.float32, ["detections", 4]),
-        "labels": (label.astype(np.int32), np.int32, ["detections"]),
-        "scores": (score, np.float32, ["detections"]),
+        name: (value.astype(dtype), dtype, [fixed.get(axis, axis) for axis in shape])
+        for (name, (dtype, shape)), value in zip(declared.items(), values, strict=True)
     }
-    if masks:
-        outputs["mask"] = (masks[0].astype(np.int32), np.int32, sides)
-    return g.model({INPUT: [3, *sides]}, outputs)
+    return g.model({INPUT: [3, *(size or ("height", "width"))]}, outputs)

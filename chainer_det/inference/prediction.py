@@ -16,14 +16,14 @@ from chainer_det.drawing.boxes import encode_picture
 from chainer_det.drawing.masks import palette
 from chainer_det.errors import RunError, UserError
 from chainer_det.inference.detector import Detector
-from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.sinks.base import DatasetWriter
 from chainer_det.inference.sinks.detections_file import ResultsWriter, result_rows
 from chainer_det.outputs import Outputs, with_ending
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.signals import StopRequest
 from chainer_det.structures.samples import Prediction
-from chainer_det.training.evaluators.base import BATCH_SIZE
+from chainer_det.tasks.base import draw
+from chainer_det.tasks.scoring import BATCH_SIZE
 
 T = TypeVar("T")
 
@@ -146,7 +146,7 @@ class PredictRun:
             yield from zip(keys, images, self._detector.find(images, self._threshold))
 
     def _draw(self, pixels: np.ndarray, found: Prediction) -> Image.Image:
-        return DetectionResult(pixels, found, self._detector.label_names, self._threshold).draw()
+        return draw(self._detector.tasks, pixels, found, self._detector.label_names)
 
     def _record(
         self, file: Path, pixels: np.ndarray, found: Prediction, frame: int | None = None
@@ -160,7 +160,7 @@ class PredictRun:
         if self._dataset:
             self._dataset.add(file, pixels, found.instances, frame)
         names, ids = self._detector.label_names, self._detector.category_ids
-        rows = result_rows(self.n_images, str(file), found.instances, names, ids)
+        rows = result_rows(self.n_images, str(file), self._detector.tasks, found, names, ids)
         self._results.add(rows if frame is None else [row | {"frame": frame} for row in rows])
         self.n_images += 1
         self.n_objects += len(rows)

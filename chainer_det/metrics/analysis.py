@@ -1,7 +1,7 @@
 """Where a detector is right and wrong, at an IoU of 0.5."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,19 @@ class Suspect(NamedTuple):
     true_box: int | None  # The box of another class that it lies on, if any.
 
 
+class Miss(NamedTuple):
+    """A true box that no detection of its class finds at some threshold."""
+
+    image: int
+    true_box: int
+    # A sure detection of another class is on it; or else one of its own under the threshold is.
+    cause: Literal["other class", "low score", "no box"]
+    detection: int | None
+
+
 class Analysis:
+    """Matches all detections once, and answers questions about any threshold from that."""
+
     def __init__(
         self, truths: Sequence[Record], detections: Sequence[Instances], n_classes: int
     ) -> None:
@@ -123,20 +135,44 @@ class Analysis:
         )
 
     def confusion(self, threshold: float) -> Array:
-        """Rows are true classes and columns detected ones. The last of each is the background."""
+        """Counts true classes (rows) against detected ones. The last of each is the background."""
         counts, background = np.zeros((self._n_classes + 1,) * 2, int), self._n_classes
-        hits = (self._outcome >= 0) & (self._score >= threshold)
-        np.add.at(counts, (self._label[hits], self._label[hits]), 1)
-        is_missed = self._scored.copy()
-        is_missed[self._outcome[hits]] = False
-        missed, wrong = self._true.only(is_missed), self._found.only(self._false_alarms(threshold))
-        # What is left is matched again, whatever its class.
-        found, true = (b._replace(label=np.zeros_like(b.label)) for b in (wrong, missed))
-        order, no = np.arange(len(wrong.bbox)), np.zeros(len(missed.bbox), bool)
-        (boxes,) = match(found, true, order, [MATCH_IOU], no, no, no)
-        np.add.at(counts, (np.append(missed.label, background)[boxes], wrong.label), 1)
-        np.add.at(counts[:, background], np.delete(missed.label, boxes[boxes != NO_BOX]), 1)
+        hits = self._label[(self._outcome >= 0) & (self._score >= threshold)]
+        np.add.at(counts, (hits, hits), 1)
+        missed, false_alarms, lies_on = self._mistaken(threshold)
+        true_label = np.append(self._true.label, background)
+        np.add.at(counts, (true_label[lies_on], self._label[false_alarms]), 1)
+        np.add.at(counts[:, background], true_label[np.setdiff1d(missed, lies_on)], 1)
         return counts
+
+    def misses(self, threshold: float) -> list[Miss]:
+        """Returns the true boxes that lie off the diagonal of `confusion(threshold)`."""
+        missed, false_alarms, lies_on = self._mistaken(threshold)
+        confused = dict(zip(lies_on.tolist(), false_alarms.tolist()))
+        unsure = np.flatnonzero((self._outcome >= 0) & (self._score < threshold))
+        faint = dict(zip(self._outcome[unsure].tolist(), unsure.tolist()))
+        misses = []
+        for box, image in zip(missed.tolist(), self._true.image[missed].tolist()):
+            own, first = box - int(self._true_starts[image]), int(self._starts[image])
+            if box in confused:
+                misses.append(Miss(image, own, "other class", confused[box] - first))
+            elif box in faint:
+                misses.append(Miss(image, own, "low score", faint[box] - first))
+            else:
+                misses.append(Miss(image, own, "no box", None))
+        return misses
+
+    def _mistaken(self, threshold: float) -> tuple[Array, Array, Array]:
+        """Returns the missed boxes, the false alarms, and the missed box that each alarm is on."""
+        hits = self._outcome[(self._outcome >= 0) & (self._score >= threshold)]
+        missed = np.setdiff1d(np.flatnonzero(self._scored), hits)
+        false_alarms = self._false_alarms(threshold)
+        # They are matched again, whatever their class.
+        left = self._found.only(false_alarms), self._true.only(missed)
+        found, true = (boxes._replace(label=np.zeros_like(boxes.label)) for boxes in left)
+        order, no = np.arange(len(false_alarms)), np.zeros(len(missed), bool)
+        (boxes,) = match(found, true, order, [MATCH_IOU], no, no, no)
+        return missed, false_alarms, np.append(missed, NO_BOX)[boxes]
 
     def _false_alarms(self, threshold: float) -> Array:
         """Surest first."""

@@ -1,6 +1,6 @@
 """COCO's twelve scores, as pycocotools computes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,14 +27,13 @@ class CocoScores(NamedTuple):
     unlimited: dict[str, float]  # `ap_all` and `ap50_all`, which count every detection.
     limit_notice: str | None  # Says so if the limit lowers the scores.
     size_ap50: dict[str, float]
-    errors: dict[str, ErrorCost]  # Empty unless asked for.
+    errors: Callable[[], dict[str, ErrorCost]]  # Validation does without them, and saves the time.
 
 
 def coco_scores(
     truths: Sequence[Record],
     detections: Sequence[Instances],
     n_classes: int,
-    with_errors: bool = False,
 ) -> CocoScores:
     """Crowds follow COCO's rule. Difficult boxes follow VOC's: they excuse only a match by IoU."""
     # Equal scores are ranked by image id, as in pycocotools.
@@ -85,9 +84,6 @@ def coco_scores(
         **{f"ar_{name}": value for name, value in size_recall.items()},
     }
     unlimited = {"ap_all": mean_of_known(with_all), "ap50_all": mean_of_known(with_all[0])}
-    errors = {}
-    if with_errors:
-        errors = error_costs(found, true, order, matches[0], outcome[0], ~flagged, n_classes)
     return CocoScores(
         summary=summary,
         class_ap=ap.mean(axis=0),
@@ -95,7 +91,7 @@ def coco_scores(
         unlimited=unlimited,
         limit_notice=_limit_notice(truths, summary["ap50"], unlimited),
         size_ap50={name: mean_of_known(values[0]) for name, values in size_ap.items()},
-        errors=errors,
+        errors=lambda: error_costs(found, true, order, matches[0], outcome[0], ~flagged, n_classes),
     )
 
 

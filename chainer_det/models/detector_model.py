@@ -1,4 +1,4 @@
-"""What every built-in detector declares, and how a user's model is made to look like one."""
+"""What every built-in model declares, and how a user's model is made to look like one."""
 
 import abc
 import copy
@@ -15,6 +15,9 @@ from chainer_det.errors import UserError
 from chainer_det.models.weights.layout import WeightLayout
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import Prediction, as_chainercv
+from chainer_det.tasks.base import Task
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 
 # A user's `predict` gets float32 images at full size, so large ones go a few at a time.
 _MAX_PIXELS_AT_ONCE = 16_000_000
@@ -39,8 +42,7 @@ class DetectorModel(chainer.Chain):
     mean: Array  # (3, 1, 1): subtracted from the input.
     weight_layout: WeightLayout
     max_detections: int | None = None  # In one image.
-    predicts_boxes = True
-    predicts_masks = False
+    tasks: tuple[Task, ...] = (BOXES,)
 
     @abc.abstractmethod
     def detect(self, images: Iterable[Array]) -> list[Prediction]: ...
@@ -119,8 +121,15 @@ def with_threshold(predictor: Predictor, score_thresh: float) -> Predictor:
     return _OwnPredictor(model) if isinstance(predictor, _OwnPredictor) else model
 
 
+def tasks_of(model: chainer.Link) -> tuple[Task, ...]:
+    """Returns the model's tasks. A user's `predict` may give boxes or masks, so it gets both."""
+    if isinstance(model, DetectorModel):
+        return model.tasks
+    return (BOXES, CLASS_MASKS) if predictor_of(model) else ()
+
+
 def predictor_of(model: chainer.Link) -> Predictor | None:
-    """None for a model that neither detects nor segments, such as a classifier."""
+    """Returns None for a user's model that has no `predict`."""
     if isinstance(model, DetectorModel) and type(model).predict is DetectorModel.predict:
         return model
     return _OwnPredictor(model) if hasattr(model, "predict") else None

@@ -7,7 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import chainer
 from chainer import Variable
 
-from chainer_det.data.loading.pipeline import Encoder
+from chainer_det.data.dataset import Dataset
+from chainer_det.data.loading.pipeline import Encoder, Pipeline, Transform, Until
+from chainer_det.data.tiles import Tiles
 from chainer_det.kernels.replay import replayed
 from chainer_det.runtime.world import Alone, Communicator, all_gather
 from chainer_det.structures.boxes import Array, Size
@@ -62,6 +64,12 @@ class TrainChain(chainer.Chain, Generic[Encoded]):
             self.model = model
         self.encoder = encoder
         self.comm: Communicator = comm or Alone()
+
+    def pipeline(
+        self, dataset: Dataset, augment: Sequence[Transform | Until], tiles: Tiles | None
+    ) -> Pipeline:
+        """Returns the pipeline that makes this chain's examples."""
+        return Pipeline(dataset, augment, self.encoder, tiles)
 
     @abc.abstractmethod
     def converter(self, batch: Sequence[Encoded], device: object = None) -> tuple[object, ...]:
@@ -126,9 +134,13 @@ def normalisers_of(terms: Terms) -> Normalisers:
     return {name: term.normaliser for name, term in terms.items()}
 
 
-def encoder_of(chain: chainer.Link) -> Encoder | None:
-    """A user's chain has none: its examples come as the last transform returns them."""
-    return chain.encoder if isinstance(chain, TrainChain) else None
+def pipeline_for(
+    chain: chainer.Link, dataset: Dataset, augment: Sequence[Transform | Until], tiles: Tiles | None
+) -> Pipeline:
+    """A user's chain has no encoder: its examples come as the last transform returns them."""
+    if isinstance(chain, TrainChain):
+        return chain.pipeline(dataset, augment, tiles)
+    return Pipeline(dataset, augment, None, tiles)
 
 
 def converter_of(chain: chainer.Link) -> Converter:

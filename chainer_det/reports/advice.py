@@ -1,7 +1,7 @@
 """A few sentences on what to do next. Each gives the figure that it follows from."""
 
 from chainer_det.errors import listing
-from chainer_det.reports.scores import Scores
+from chainer_det.tasks.base import Scores
 
 WEAK_AP50 = 0.3
 UNTRAINED_AP50 = 0.05  # Below it, differences between classes and sizes are noise.
@@ -27,15 +27,13 @@ _REMEDIES = {
     ),
     "miss": (
         "Objects that were never found cost",
-        "Look at the worst images, and add training images like them.",
+        "Look at the missed objects in the report, and add training images like them.",
     ),
 }
 
 
 def advise(scores: Scores, split: str) -> list[str]:
-    """Empty unless boxes were scored."""
-    if "errors" not in scores:
-        return []
+    """Returns the advice for the scores of boxes on this split."""
     if scores["ap50_all"] is None:
         return ["This data has no boxes to score."]
     if scores["best_f1"] is None:

@@ -11,24 +11,19 @@ from chainer_det.data.dataset import DetectionDataset
 from chainer_det.errors import listing
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.loading import saved_tree
-from chainer_det.reports.scores import Scores
 from chainer_det.reports.scoring import read_log, score_run
 from chainer_det.structures.boxes import Size
+from chainer_det.tasks.base import Scores
 
 N_TIMED = 7
 
 _TITLES = {
-    "map": "VOC mAP",
-    "ap50": "AP50",
-    "ap": "AP",
-    "miou": "mIoU",
     "iteration": "weights of iteration",
     "finished": "finished",
     "iterations": "iterations reached",
     "training_seconds": "training time",
     "prediction_seconds": "prediction time",
 }
-_FACTS = ("weights", "seen_images_left_out", "classes_without_boxes")
 
 logger = logging.getLogger(__name__)
 
@@ -39,14 +34,21 @@ def compare(
     weights: str,
     split: str,
     insize: int | Size | None,
-) -> list[Scores]:
-    """Each run's scores and costs, and in `config` its own values. Empty except on rank 0."""
+) -> tuple[list[Scores], dict[str, str]]:
+    """Returns each run's scores, costs and own `config` values, and the headline scores' titles.
+
+    Both are empty except on rank 0.
+    """
     settings = differing_values([saved_tree(Path(run), overrides) for run in runs])
     rows, images = [], set()
+    titles: dict[str, str] = {}
     for i, run in enumerate(runs):
         scored, detector = score_run(run, overrides, weights, split, insize)
         if scored is None:
             continue
+        for task in scored.results:
+            titles |= task.titles
+        titles |= {key: key for key in scored.chain_values}
         last_entry = (read_log(Path(run)) or [{}])[-1]
         costs = {
             "iterations": last_entry.get("iteration"),
@@ -61,13 +63,11 @@ def compare(
             logger.warning(f"{run}: data.{split} has no boxes of {listing(absent, 20)}.")
     if len(images) > 1 or (rows and any(key.startswith(f"data.{split}") for key in settings)):
         logger.warning(f"data.{split} differs, so these scores are not on the same images.")
-    return rows
+    return rows, titles
 
 
-def comparison_table(runs: Sequence[Scores]) -> list[list[object]]:
-    # A classifier's scores are whatever its chain and evaluators report.
-    flat = [key for run in runs if "images" not in run for key in run if key not in _TITLES]
-    titles = {key: key for key in flat if key not in ("run", "config", *_FACTS)} | _TITLES
+def comparison_table(runs: Sequence[Scores], score_titles: dict[str, str]) -> list[list[object]]:
+    titles = score_titles | _TITLES
     rows = [[title, *(_cell(key, run.get(key)) for run in runs)] for key, title in titles.items()]
     for name in dict.fromkeys(name for run in runs for name in run.get("classes", ())):
         own = (run.get("classes", {}).get(name, {}) for run in runs)

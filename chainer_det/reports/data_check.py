@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from chainer import Link
@@ -15,12 +15,10 @@ from chainer_det.config.components import Component, parameters_of
 from chainer_det.data.augment.scene import Scene
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.loading.loader import Loader
-from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.data.tiles import Tiles
 from chainer_det.data.validation.problems import Problem
-from chainer_det.drawing.boxes import draw_boxes, encode_picture
+from chainer_det.drawing.boxes import encode_picture
 from chainer_det.drawing.curves import plot_curves
-from chainer_det.drawing.masks import overlay
 from chainer_det.kernels.cpu.boxes import best_overlaps
 from chainer_det.models.advice import BoxesAtInput, Misfit
 from chainer_det.models.detector_model import DetectorModel
@@ -30,7 +28,9 @@ from chainer_det.registry import family_of
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.streams import stream
 from chainer_det.structures.boxes import Array, Size, box_areas
-from chainer_det.structures.samples import VOID
+from chainer_det.tasks.base import Scores, Task, draw
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 from chainer_det.training.timing.schedules import Setting, settings_of
 from chainer_det.training.timing.timeline import Timeline
 from chainer_det.training.update.step_size import step_size_name
@@ -38,23 +38,6 @@ from chainer_det.training.update.step_size import step_size_name
 MATCH_IOU = 0.5
 MAX_IMAGES_MATCHED = 500
 N_PREVIEWS = 12
-
-
-class MaskReport(TypedDict):
-    images: int  # That have a mask.
-    pixels: dict[str, int]  # By class name, the background first.
-    void_pixels: int
-
-
-class SplitReport(TypedDict):
-    """A dataset that has no boxes reports only its length."""
-
-    images: int
-    boxes: NotRequired[dict[str, int]]  # By class name.
-    images_without_boxes: NotRequired[int]
-    box_sides: NotRequired[dict[str, float]]  # Quantiles of the square root of the area.
-    problems: NotRequired[list[dict[str, Any]]]  # The fields of each `Problem`.
-    masks: NotRequired[MaskReport]
 
 
 class FitReport(TypedDict):
@@ -65,45 +48,28 @@ class FitReport(TypedDict):
     too_dense: str | None  # Says so if an image has more boxes than the model can report.
 
 
+class SplitReport(NamedTuple):
+    n_images: int
+    counts: dict[Task, Scores]  # For each task that the split has labels of.
+    problems: list[Problem] | None  # None for a user's data that is not looked into.
+
+    def as_json(self) -> Scores:
+        report: Scores = {"images": self.n_images}
+        for counts in self.counts.values():
+            report |= counts
+        if self.problems is not None:
+            report["problems"] = [vars(problem) for problem in self.problems]
+        return report
+
+
 def describe_split(
-    dataset: Dataset, problems: list[Problem], label_names: Sequence[str] = ()
+    dataset: Dataset, tasks: Sequence[Task], problems: list[Problem], label_names: Sequence[str]
 ) -> SplitReport:
-    report: SplitReport = {"images": len(dataset)}
-    if isinstance(dataset, DetectionDataset):
-        report = _describe_boxes(dataset, problems)
-    if masked := with_masks(dataset, label_names):
-        report["masks"] = _describe_masks(masked)
-    return report
-
-
-def _describe_masks(dataset: DetectionDataset) -> MaskReport:
-    counts, n_images = np.zeros(1 + len(dataset.mask_names), np.int64), 0
-    for i in progress(range(len(dataset)), "Counting pixels"):
-        if (mask := dataset.mask(i)) is not None:
-            counts += np.bincount(mask.ravel() - VOID, minlength=len(counts))
-            n_images += 1
-    n_void, *n_pixels = counts.tolist()
-    # Without names, only the values that occur are worth listing.
-    named = zip(dataset.mask_names, n_pixels)
-    pixels = {name: count for name, count in named if count or not name.isdecimal()}
-    return {"images": n_images, "pixels": pixels, "void_pixels": n_void}
-
-
-def _describe_boxes(dataset: DetectionDataset, problems: list[Problem]) -> SplitReport:
-    usable = [dataset.usable_boxes(i) for i in progress(range(len(dataset)), "Counting")]
-    bbox, label = map(np.concatenate, zip(*usable))
-    counts = np.bincount(label, minlength=len(dataset.label_names))
-    sides = np.sqrt(box_areas(bbox))
-    quantiles = np.quantile(sides, (0, 0.05, 0.5, 0.95, 1)).tolist() if len(sides) else []
-    return {
-        "images": len(dataset),
-        "boxes": dict(zip(dataset.label_names, counts.tolist())),
-        "images_without_boxes": sum(not len(label) for _, label in usable),
-        "box_sides": {
-            k: round(v, 1) for k, v in zip(("min", "p5", "median", "p95", "max"), quantiles)
-        },
-        "problems": [vars(problem) for problem in problems],
-    }
+    """Counts the boxes, the masks, and the labels of the model's other `tasks`."""
+    views = {task: task.labelled(dataset, label_names) for task in (BOXES, CLASS_MASKS, *tasks)}
+    counts = {task: task.describe(view) for task, view in views.items() if view}
+    is_checked = isinstance(dataset, DetectionDataset)
+    return SplitReport(len(dataset), counts, problems if is_checked else None)
 
 
 def describe_fit(
@@ -162,20 +128,20 @@ def _density_warning(dataset: DetectionDataset, model: Link, node: Component) ->
     return f"An image has {most} boxes, but the model stops at {limit} detections: set {mend}."
 
 
-def write_previews(loader: Loader, folder: Path, outputs: Outputs) -> None:
-    """Training images as annotated and as augmented, with their boxes and masks."""
+def write_previews(loader: Loader, tasks: Sequence[Task], folder: Path, outputs: Outputs) -> None:
+    """Draws training images with the labels of `tasks`, both as annotated and as augmented."""
     dataset, encoder = loader.dataset, loader.pipeline.encoder
     assert isinstance(dataset, DetectionDataset)
     for i in np.unique(np.linspace(0, len(dataset) - 1, N_PREVIEWS).astype(int)).tolist():
         rng = stream(loader.order.seed, "sample", 0, i)
         scene = Scene.of(loader.pipeline.augmented(i, rng))
         size = encoder.input_size(scene.size) if encoder else scene.size
-        for kind, sample in (("raw", dataset.sample(i)), ("augmented", scene.render(size))):
+        for kind, sample in (
+            ("raw", tasks[-1].sample(dataset, i)),
+            ("augmented", scene.render(size)),
+        ):
             path = outputs.claim_free_name(folder / f"{i:06}_{kind}.png")
-            pixels = overlay(sample.image, sample.class_mask)
-            picture = draw_boxes(
-                pixels, sample.instances.bbox, sample.instances.label, dataset.label_names
-            )
+            picture = draw(tasks, sample.image, sample, dataset.label_names, enlarge=True)
             outputs.write(path, encode_picture(picture, path.suffix), sync=False)
 
 

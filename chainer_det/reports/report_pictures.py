@@ -1,7 +1,8 @@
 """The report's photos. Each image is decoded, reduced and let go before the next."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import cv2
@@ -9,16 +10,18 @@ import numpy as np
 
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.drawing.embedded import photo
-from chainer_det.drawing.masks import overlay
 from chainer_det.drawing.placing import MAX_CAPTIONS, place_captions
-from chainer_det.metrics.analysis import Suspect
-from chainer_det.reports.scores import ScoredBoxes
+from chainer_det.metrics.analysis import Miss, Suspect
 from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.samples import Prediction, Sample
+from chainer_det.tasks.base import Task
+from chainer_det.tasks.boxes import BoxResults
 
 N_WORST, N_CROPS = 12, 24
+N_MISSED_CLASSES, N_MISSED_IN_A_ROW = 10, 6
 MAX_BOXES_DRAWN = 400  # Of each outcome, in one image.
 # The longest side and the most bytes of a photo, which bound the size of the page.
-WORST_LIMITS, MASK_LIMITS, CROP_LIMITS = (6000, 1_000_000), (640, 100_000), (320, 40_000)
+WORST_LIMITS, EXAMPLE_LIMITS, CROP_LIMITS = (6000, 1_000_000), (640, 100_000), (320, 20_000)
 OPEN_SIDE = 900  # A smaller image opens enlarged to this.
 FONT_SIZE = 12  # Of captions, on the screen.
 
@@ -50,16 +53,16 @@ class Picture(NamedTuple):
         return _zoom(self.size)
 
 
-def worst_images(scored: ScoredBoxes) -> list[Picture]:
-    """The images with the most misses and false alarms."""
+def worst_images(scored: BoxResults) -> list[Picture]:
+    """Returns the images with the most misses and false alarms."""
     outcomes = (scored.analysis.mistakes(i, scored.threshold) for i in range(len(scored.dataset)))
     counts = np.array([len(own.missed) + len(own.false_alarms) for own in outcomes])
     worst = np.argsort(-counts, kind="stable")[: min(N_WORST, np.count_nonzero(counts))]
     return [_with_mistakes(scored, i) for i in worst.tolist()]
 
 
-def _with_mistakes(scored: ScoredBoxes, i: int) -> Picture:
-    names, truth, found = scored.dataset.label_names, scored.dataset.record(i), scored.detections[i]
+def _with_mistakes(scored: BoxResults, i: int) -> Picture:
+    names, truth, found = scored.dataset.label_names, scored.truths[i], scored.detections[i]
     missed, false_alarms, hits = scored.analysis.mistakes(i, scored.threshold)
 
     def detected(chosen: Array, outcome: Outcome) -> list[Box]:
@@ -83,48 +86,111 @@ def _with_mistakes(scored: ScoredBoxes, i: int) -> Picture:
     return Picture(truth.name, note, photo(pixels, *WORST_LIMITS), size, boxes, captions)
 
 
-def label_error_crops(scored: ScoredBoxes) -> list[Picture]:
-    suspects = scored.suspects[:N_CROPS]
-    crops: dict[Suspect, Picture] = {}
-    for image in {suspect.image for suspect in suspects}:
-        pixels = scored.dataset.pixels(image)
-        crops |= {s: _crop(scored, s, pixels) for s in suspects if s.image == image}
-    return [crops[suspect] for suspect in suspects]
+class _Crop(NamedTuple):
+    """A square to cut out around the first of `boxes`, which are in the whole image's pixels."""
+
+    image: int
+    boxes: list[Box]
+    note: str
 
 
-def _crop(scored: ScoredBoxes, suspect: Suspect, pixels: Array) -> Picture:
-    """A square around the detection, with every label that reaches into it."""
-    names, truth = scored.dataset.label_names, scored.dataset.record(suspect.image)
+class MissedClass(NamedTuple):
+    name: str
+    n_missed: int
+    n_objects: int
+    pictures: list[Picture]
+
+
+def missed_objects(scored: BoxResults, misses: Sequence[Miss]) -> list[MissedClass]:
+    """Returns crops for the classes with the most misses, spread from the smallest object up."""
+    by_class = defaultdict(list)
+    for miss in sorted(misses, key=lambda miss: scored.truths[miss.image].area[miss.true_box]):
+        by_class[int(scored.truths[miss.image].label[miss.true_box])].append(miss)
+    labels = sorted(by_class, key=lambda label: (-len(by_class[label]), label))[:N_MISSED_CLASSES]
+    most = N_MISSED_IN_A_ROW * (2 if 2 * len(labels) <= N_MISSED_CLASSES else 1)
+    gallery = []
+    for label in labels:
+        own = by_class[label]
+        chosen = np.linspace(0, len(own) - 1, min(len(own), most)).round().astype(int)
+        pictures = _cut_out(scored, [_around_miss(scored, own[i]) for i in chosen])
+        name, n_objects = scored.dataset.label_names[label], int(scored.analysis.n_boxes[label])
+        gallery.append(MissedClass(name, len(own), n_objects, pictures))
+    return gallery
+
+
+def _around_miss(scored: BoxResults, miss: Miss) -> _Crop:
+    names, truth, found = (
+        scored.dataset.label_names,
+        scored.truths[miss.image],
+        scored.detections[miss.image],
+    )
+    boxes = [Box(truth.bbox[miss.true_box].tolist(), "missed", names[truth.label[miss.true_box]])]
+    if miss.detection is None:
+        return _Crop(miss.image, boxes, "no box fits it")
+    name, score = names[found.label[miss.detection]], found.score[miss.detection]
+    boxes.append(Box(found.bbox[miss.detection].tolist(), "detected", name))
+    if miss.cause == "other class":
+        return _Crop(miss.image, boxes, f"taken for {name} {score:.2f}")
+    # Rounding up could make the score read as the threshold.
+    return _Crop(miss.image, boxes, f"scored only {np.floor(100 * score) / 100:.2f}")
+
+
+def label_error_crops(scored: BoxResults) -> list[Picture]:
+    return _cut_out(scored, [_around_suspect(scored, s) for s in scored.suspects[:N_CROPS]])
+
+
+def _around_suspect(scored: BoxResults, suspect: Suspect) -> _Crop:
+    names, truth = scored.dataset.label_names, scored.truths[suspect.image]
     found = scored.detections[suspect.image]
-    box, name = found.bbox[suspect.detection], names[found.label[suspect.detection]]
-    sides = np.minimum(max(48, 2 * np.max(box[2:] - box[:2])), pixels.shape[:2]).astype(int)
-    start = ((box[:2] + box[2:] - sides) / 2).clip(0, pixels.shape[:2] - sides).astype(int)
-    end, shift = start + sides, np.tile(start, 2)
-    is_near = ((truth.bbox[:, :2] < end) & (truth.bbox[:, 2:] > start)).all(axis=1)
-    boxes = [Box((box - shift).tolist(), "detected", name)]
-    for j in np.flatnonzero(is_near)[:MAX_BOXES_DRAWN]:
-        boxes.append(Box((truth.bbox[j] - shift).tolist(), "labelled", names[truth.label[j]]))
-    note = f"{name} {suspect.score:.2f}, not labelled"
+    name = names[found.label[suspect.detection]]
+    boxes = [Box(found.bbox[suspect.detection].tolist(), "detected", name)]
+    boxes += [Box(box, "labelled", names[i]) for box, i in zip(truth.bbox.tolist(), truth.label)]
+    label = "not labelled"
     if suspect.true_box is not None:
-        note = f"{name} {suspect.score:.2f}, labelled {names[truth.label[suspect.true_box]]}"
+        label = f"labelled {names[truth.label[suspect.true_box]]}"
+    return _Crop(suspect.image, boxes, f"{name} {suspect.score:.2f}, {label}")
+
+
+def _cut_out(scored: BoxResults, crops: Sequence[_Crop]) -> list[Picture]:
+    """Returns the pictures of `crops`, and decodes each of their images once."""
+    pictures: dict[int, Picture] = {}
+    for image in {crop.image for crop in crops}:
+        pixels, name = scored.dataset.pixels(image), scored.truths[image].name
+        pictures |= {i: _cut(c, pixels, name) for i, c in enumerate(crops) if c.image == image}
+    return [pictures[i] for i in range(len(crops))]
+
+
+def _cut(crop: _Crop, pixels: Array, file: str) -> Picture:
+    bbox = np.array([box.corners for box in crop.boxes])
+    low, high = bbox[0, :2], bbox[0, 2:]
+    sides = np.minimum(max(48, 2 * np.max(high - low)), pixels.shape[:2]).astype(int)
+    start = ((low + high - sides) / 2).clip(0, pixels.shape[:2] - sides).astype(int)
+    end = start + sides
+    near = np.flatnonzero(((bbox[:, :2] < end) & (bbox[:, 2:] > start)).all(axis=1))
+    shifted = (bbox - np.tile(start, 2)).tolist()
+    boxes = [crop.boxes[i]._replace(corners=shifted[i]) for i in near[:MAX_BOXES_DRAWN]]
     address = photo(pixels[start[0] : end[0], start[1] : end[1]], *CROP_LIMITS)
-    return Picture(truth.name, note, address, (sides[0], sides[1]), boxes, {})
+    return Picture(file, crop.note, address, (sides[0], sides[1]), boxes, {})
 
 
-def mask_pictures(dataset: DetectionDataset, masks: Mapping[int, Array]) -> list[Picture]:
-    """Each image with its true mask, if it has one, and then with the predicted one."""
+def examples(
+    task: Task, dataset: DetectionDataset, found: Mapping[int, Prediction], has_labels: bool
+) -> list[Picture]:
+    """Draws each image with its labels, if the data has any, and then with the prediction."""
     pictures = []
-    for i, predicted in sorted(masks.items()):
-        pixels, name = _in_grey(dataset.pixels(i)), dataset.record(i).name
-        for note, mask in (("labelled", dataset.mask(i)), ("predicted", predicted)):
-            if mask is not None:
-                address = photo(overlay(pixels, mask), *MASK_LIMITS)
-                pictures.append(Picture(name, note, address, (len(mask), mask.shape[1]), [], {}))
+    for i, prediction in found.items():
+        sample, name = task.sample(dataset, i), dataset.record(i).name
+        pixels = sample.image if prediction.class_mask is None else _in_grey(sample.image)
+        both: dict[str, Sample | Prediction] = {"labelled": sample} if has_labels else {}
+        for note, shown in (both | {"predicted": prediction}).items():
+            drawn = task.draw(pixels, shown, dataset.label_names, enlarge=True)
+            address = photo(np.asarray(drawn), *EXAMPLE_LIMITS)
+            pictures.append(Picture(name, note, address, (drawn.height, drawn.width), [], {}))
     return pictures
 
 
 def _in_grey(pixels: Array) -> Array:
-    """So that all colour is the mask's. A user's data may have any range and any channels."""
+    """Removes the colour, which a mask then adds. A user's data may have any range or channels."""
     values = pixels.mean(axis=2, dtype=np.float32)
     grey = cv2.normalize(values, values, 0, 255, cv2.NORM_MINMAX).astype(np.uint8)
     return cv2.cvtColor(grey, cv2.COLOR_GRAY2RGB)

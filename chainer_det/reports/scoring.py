@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,27 @@ from chainer_det.config.components import components_in
 from chainer_det.config.tree import Place, Section, copied
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.discovery.nodes import spell_out
-from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.data.separation import SEEN, TRAINED_ON
 from chainer_det.data.splits import SPLITS, Splits, absent_classes
 from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.loading import open_detector, run_folder, saved_tree
-from chainer_det.metrics.evaluation import BoxEvaluation, KeptMasks
-from chainer_det.metrics.segmentation import MaskEvaluation
-from chainer_det.models.classifier.network import Classifier
-from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.detector_model import DetectorModel, tasks_of
 from chainer_det.reports.advice import advise
 from chainer_det.reports.reading_results import read_results
-from chainer_det.reports.scores import ScoredRun, Scores, score_boxes, score_masks
+from chainer_det.reports.scored_run import ScoredRun
 from chainer_det.runs import stored_run
 from chainer_det.runs.folder import LAST_WEIGHTS, read_info
 from chainer_det.runs.stored_run import StoredRun
 from chainer_det.runtime.world import Alone, Communicator
 from chainer_det.schema import Config, KeysToScore, checked, load_config
 from chainer_det.structures.boxes import Size
-from chainer_det.training.evaluators.base import run_evaluations
+from chainer_det.tasks.base import Scores
+from chainer_det.tasks.boxes import BOXES, Boxes
+from chainer_det.tasks.class_masks import CLASS_MASKS
+from chainer_det.tasks.scoring import score_tasks
 
-N_MASKS_SHOWN = 6
+N_EXAMPLES = 6  # The images whose whole predictions are kept for the report.
 
 logger = logging.getLogger(__name__)
 
@@ -94,32 +94,77 @@ def score_run(
     for problem in splits.problems.get(split, ()):
         if problem.kind in (SEEN, TRAINED_ON):
             logger.warning(f"data.{split}: {problem}")
-    scored = _score(config, detector, splits.datasets[split], context, source, split)
-    if scored is None or comm.rank != 0:
+    scored = _score(config, detector, splits.datasets[split], context, split)
+    if comm.rank != 0:
         return None, detector
+    if scored.boxes:
+        if (run := run_folder(source)) and not read_info(run)["label_names"]:
+            classes = scored.scores["classes"]
+            scored.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
+        scored.scores["advice"] = advise(scored.scores, split)
     scored.facts = _facts(detector.stored, splits, split)
     return scored, detector
 
 
 def _score(
-    config: Config, detector: Detector, dataset: Dataset, context: Context, source: Path, split: str
-) -> ScoredRun | None:
-    if detector.predictor is None or isinstance(detector.model, Classifier):
-        scored = ScoredRun(_chain_values(config, detector, dataset, context))
-        if detector.predictor and isinstance(dataset, DetectionDataset):
-            scored.dataset = dataset  # So it gets a report.
-        return scored
-    if not isinstance(dataset, DetectionDataset):
-        return _score_label_maps(config, detector, dataset, context)
-    found = _score_predictions(config, detector, dataset, context.comm)
-    if found and found.boxes:
-        if len(dataset.category_ids) != len(dataset.label_names):
-            found.boxes.category_ids = detector.category_ids
-        if (run := run_folder(source)) and not read_info(run)["label_names"]:
-            classes = found.scores["classes"]
-            found.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
-        found.scores["advice"] = advise(found.scores, split)
-    return found
+    config: Config, detector: Detector, dataset: Dataset, context: Context, split: str
+) -> ScoredRun:
+    """Scores the model's tasks, and its train chain if the run is validated through that."""
+    tasks, is_ours = tasks_of(detector.model), isinstance(dataset, DetectionDataset)
+    for task in tasks:
+        task.check(dataset, f"data.{split}")
+    of_masks = _extension(config, "SemanticSegmentationEvaluator")
+    has_own_evaluator = {BOXES, CLASS_MASKS} & set(tasks) and (is_ours or of_masks)
+    values = {} if has_own_evaluator else _chain_values(config, detector, dataset, context)
+    names = of_masks.get("label_names") or config["data"].get("classes") or ()
+    if CLASS_MASKS not in tasks:
+        names = detector.label_names
+    scored = ScoredRun({})
+    try:
+        views = (task.labelled(dataset, names) for task in tasks)
+        view = dataset if is_ours and tasks else next(filter(None, views), None)
+        if isinstance(view, DetectionDataset):
+            scored = _score_predictions(config, detector, view, context.comm)
+    except UserError as error:
+        if not values:
+            raise
+        logger.warning(f"Only the train chain's values are given: {error}")
+    return replace(scored, scores=scored.scores | values, chain_values=values)
+
+
+def _score_predictions(
+    config: Config, detector: Detector, dataset: DetectionDataset, comm: Communicator
+) -> ScoredRun:
+    boxes = _boxes_as_validated(config)
+    tasks = tuple(boxes if task == BOXES else task for task in tasks_of(detector.model))
+    shown = {i * len(dataset) // N_EXAMPLES for i in range(N_EXAMPLES)}
+    with detector.computing():
+        detect = detector.require_predictor().detect
+        results, examples = score_tasks(tasks, detect, dataset, comm, shown)
+    if comm.rank != 0:
+        return ScoredRun({})
+    if not isinstance(detector.model, DetectorModel):  # Its `predict` gives either boxes or masks.
+        tasks = (boxes,) if examples[0].class_mask is None else (CLASS_MASKS,)
+        results = {task: results[task] for task in tasks if task in results}
+    if not results:
+        raise UserError("the model predicts only masks, and this data has none; set `masks: true`")
+    scores: Scores = {"images": len(dataset)}
+    for own in results.values():
+        scores |= own.scores()
+    has_ids = len(dataset.category_ids) == len(dataset.label_names)
+    ids = dataset.category_ids if has_ids else detector.category_ids
+    return ScoredRun(scores, dataset, tasks, results, examples, category_ids=ids)
+
+
+def _boxes_as_validated(config: Config) -> Boxes:
+    """Takes the settings of the run's VOC evaluator, so that `map` is the figure in its log."""
+    node = _extension(config, "DetectionVOCEvaluator")
+    return Boxes(**{key: node[key] for key in ("use_07_metric", "iou_thresh") if key in node})
+
+
+def _extension(config: Config, kind: str) -> Mapping[str, Any]:
+    nodes = components_in(config.get("extensions"))
+    return next((node for node in nodes if node["type"].endswith(kind)), {})
 
 
 def keep_threshold(
@@ -137,49 +182,6 @@ def keep_threshold(
     return detector.thresholds.best is not None
 
 
-def _score_label_maps(
-    config: Config, detector: Detector, dataset: Dataset, context: Context
-) -> ScoredRun | None:
-    """For a user's model on data without boxes, which may be pairs of `(img, label_map)`."""
-    nodes = components_in(config.get("extensions"))
-    node = next((n for n in nodes if n["type"] == "SemanticSegmentationEvaluator"), None)
-    values = {} if node else _chain_values(config, detector, dataset, context)
-    scored: ScoredRun | None = ScoredRun(values)
-    names = (node and node.get("label_names")) or config["data"].get("classes") or ()
-    try:
-        if (maps := with_masks(dataset, names)) is not None:
-            scored = _score_predictions(config, detector, maps, context.comm)
-    except UserError as error:
-        if node:
-            raise
-        logger.warning(f"Masks are not scored: {error}")
-    if scored is None or context.comm.rank != 0:
-        return None
-    scored.scores |= values
-    return scored
-
-
-def _score_predictions(
-    config: Config, detector: Detector, dataset: DetectionDataset, comm: Communicator
-) -> ScoredRun | None:
-    boxes, masks = BoxEvaluation(), MaskEvaluation(len(dataset.mask_names), dataset.mask)
-    kept = KeptMasks({i * len(dataset) // N_MASKS_SHOWN for i in range(N_MASKS_SHOWN)})
-    with detector.computing():
-        run_evaluations([boxes, masks, kept], detector.require_predictor(), dataset, comm)
-    if comm.rank != 0:
-        return None
-    scored = ScoredRun({"images": len(dataset)}, dataset, masks=kept.result())
-    # A user's own `predict` gives either boxes or masks.
-    model = detector.model
-    if model.predicts_boxes if isinstance(model, DetectorModel) else not scored.masks:
-        scored.scores, scored.boxes = score_boxes(config, dataset, boxes.result()[1])
-    if mask_scores := masks.result():
-        scored.scores |= score_masks(mask_scores, dataset.mask_names)
-    elif scored.boxes is None:
-        raise UserError("the model predicts only masks, and this data has none; set `masks: true`")
-    return scored
-
-
 def score_file(source: str, overrides: Iterable[str], results: Path, split: str) -> ScoredRun:
     """`source` is a config or a run folder."""
     config, run = load_config(source, overrides), run_folder(Path(source))
@@ -191,8 +193,10 @@ def score_file(source: str, overrides: Iterable[str], results: Path, split: str)
     if not isinstance(dataset, DetectionDataset):
         raise UserError(f"data.{split} does not yield (img, bbox, label)")
     reduced = bool(config["data"].get("classes") or config["data"].get("rename"))
-    scores, boxes = score_boxes(config, dataset, read_results(results, dataset, reduced))
-    return ScoredRun(scores | {"advice": advise(scores, split)}, dataset, boxes)
+    task, found = _boxes_as_validated(config), read_results(results, dataset, reduced)
+    boxes = task.results(dataset, [(dataset.record(i), own) for i, own in enumerate(found)])
+    scores = {"images": len(dataset), **boxes.scores()}
+    return ScoredRun(scores | {"advice": advise(scores, split)}, dataset, (task,), {task: boxes})
 
 
 def read_log(source: Path) -> list[dict[str, Any]]:

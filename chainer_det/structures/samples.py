@@ -1,7 +1,7 @@
 """One image's annotations, what goes into a model for it, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -86,14 +86,31 @@ class Prediction:
 
     instances: Instances = field(default_factory=_nothing_found)  # With the field `score`.
     class_mask: Array | None = None
-    image_labels: Array | None = None  # (C,) float32: the probability of each class.
+    image_labels: Array | None = None  # (C,) float32: each class's probability, or NaN.
 
     @classmethod
     def of(cls, bbox: Array, label: Array, score: Array, class_mask: Array | None = None) -> Self:
         return cls(Instances(bbox, label, score=score), class_mask)
 
+    def above(self, threshold: float) -> Self:
+        """Drops the objects under `threshold`, and sets the image's classes under it to NaN."""
+        labels = self.image_labels
+        if labels is not None:
+            labels = np.where(labels >= threshold, labels, np.float32(np.nan))
+        sure = self.instances[self.instances.score >= threshold]
+        return replace(self, instances=sure, image_labels=labels)
+
+    def labels_and_scores(self) -> tuple[Array, Array]:
+        """Returns those of the image's classes, likeliest first, or else those of its objects."""
+        if (scores := self.image_labels) is None:
+            return self.instances.label, self.instances.score
+        order = np.argsort(-scores, kind="stable").astype(np.int32)
+        order = order[~np.isnan(scores[order])]
+        return order, scores[order]
+
 
 def as_chainercv(predictions: Sequence[Prediction]) -> tuple[list[Array], list[Array], list[Array]]:
     """Returns what ChainerCV's `predict` does: the boxes, labels and scores of each image."""
-    found = [prediction.instances for prediction in predictions]
-    return [own.bbox for own in found], [own.label for own in found], [own.score for own in found]
+    answers = [found.labels_and_scores() for found in predictions]
+    bboxes = [found.instances.bbox for found in predictions]
+    return bboxes, [label for label, _ in answers], [score for _, score in answers]

@@ -17,7 +17,7 @@ from chainer_det.errors import RunError, UserError
 from chainer_det.models.ssd.network import SSD
 from chainer_det.outputs import MANIFEST, Outputs
 from chainer_det.runtime.signals import STOP_SIGNALS
-from chainer_det.training.evaluators.base import BATCH_SIZE
+from chainer_det.tasks.scoring import BATCH_SIZE
 from tests.support import blank_image, experiment, train, write
 
 

@@ -20,7 +20,12 @@ IMAGE = np.ascontiguousarray(Shapes("export test", 1, 160)[0][0][:, :117])
 
 def assert_same_detections(session, model, share=1.0):
     (ours,) = zip(*model.predict([IMAGE]))
-    theirs = session.run(["boxes", "labels", "scores"], {"image": IMAGE})
+    outputs = zip(session.get_outputs(), session.run(None, {"image": IMAGE}))
+    outputs = {output.name: array for output, array in outputs}
+    if "boxes" not in outputs:  # A classifier's.
+        assert len(ours[1]) > 3 and outputs["labels"].tolist() == ours[1].tolist()
+        return np.testing.assert_allclose(outputs["scores"], ours[2], atol=2e-3)
+    theirs = [outputs[name] for name in ("boxes", "labels", "scores")]
     assert len(ours[0]) > 3 and len(theirs[0]) == pytest.approx(len(ours[0]), 1.001 - share)
     assert [array.dtype for array in theirs] == [np.float32, np.int32, np.float32]
     rows, other_rows = (np.column_stack([b / 100, c, s * 10]) for b, c, s in (ours, theirs))

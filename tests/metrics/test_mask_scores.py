@@ -1,4 +1,4 @@
-import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +8,8 @@ from chainercv.extensions import SemanticSegmentationEvaluator as StockEvaluator
 
 from chainer_det import load_detector
 from chainer_det.data import Shapes
-from chainer_det.metrics.evaluation import ImageResult
-from chainer_det.metrics.segmentation import MaskEvaluation
 from chainer_det.structures.samples import Prediction
+from chainer_det.tasks.class_masks import CLASS_MASKS
 from tests.support import read_log, train, write
 
 SEGNET = """\
@@ -43,14 +42,16 @@ def test_merged_counts_give_chainercvs_scores():
     # The class 3 is only predicted, and 4 never occurs.
     truths = [rng.integers(-1, 3, (5 + i, 7), np.int16) for i in range(4)] + [None]
     guesses = [rng.integers(0, 4, (5 + i, 7)) for i in range(5)]
-    ranks = [MaskEvaluation(5, lambda i: truths[i]) for _ in range(2)]
-    for i, guess in enumerate(guesses):
-        ranks[i % 2].add([ImageResult(i, None, Prediction(class_mask=guess))])
-    ranks[0].merge(pickle.loads(pickle.dumps(ranks[1])))
-    ours = ranks[0].result()
+    dataset = SimpleNamespace(mask=truths.__getitem__, mask_names="abcde")
+    found = [Prediction(class_mask=guess) for guess in guesses]
+    measured = [CLASS_MASKS.measure(dataset, i, own) for i, own in enumerate(found)]
+    ours = CLASS_MASKS.results(dataset, measured).logged()
+    expected = {}
     for key, value in eval_semantic_segmentation(guesses[:4], truths[:4]).items():
-        padded = [*value, np.nan] if np.ndim(value) else value
-        np.testing.assert_allclose(getattr(ours, key), padded, err_msg=key)
+        expected |= (
+            {f"{key}/{c}": v for c, v in zip("abcd", value)} if np.ndim(value) else {key: value}
+        )
+    assert ours == pytest.approx({key: v for key, v in expected.items() if not np.isnan(v)})
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

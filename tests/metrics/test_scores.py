@@ -121,7 +121,7 @@ def test_the_kinds_of_error_are_hotcocos(seed):
         (tide["counts"][k], tide["delta_ap"][k])
         for k in ("Cls", "Loc", "Both", "Dupe", "Bkg", "Miss")
     ]
-    ours = coco_scores(truths, found, 4, with_errors=True).errors
+    ours = coco_scores(truths, found, 4).errors()
     np.testing.assert_allclose(list(ours.values()), expected, atol=1e-9)
 
 
@@ -152,7 +152,7 @@ def test_memory_does_not_grow_with_detections_times_boxes(side):
         analysis.suspects(0), analysis.mistakes(0, 0), analysis.best_f1()
         assert analysis.confusion(0)[0].sum() == analysis.n_boxes[0]
         assert voc_average_precision(truths, found, 1)[0] > 0.1
-        assert coco_scores(truths, found, 1, with_errors=True).unlimited["ap50_all"] > 0.1
+        assert coco_scores(truths, found, 1).unlimited["ap50_all"] > 0.1
 
     score(9)  # Loads the kernels.
     tracemalloc.start()
@@ -221,5 +221,5 @@ def test_a_flagged_box_causes_no_kind_of_error(flag, n_on_flagged):
     truths = [truth([plain, flagged], [0, 0], **{flag: [0, 1]})]
     bbox = np.float32([*[flagged] * n_on_flagged, plain])
     found = [scored(bbox, np.zeros(len(bbox), "i"), np.linspace(0.9, 0.5, len(bbox)))]
-    assert set(coco_scores(truths, found, 1, with_errors=True).errors.values()) == {(0, 0)}
+    assert set(coco_scores(truths, found, 1).errors().values()) == {(0, 0)}
     assert Analysis(truths, found, 1).suspects(0) == []

@@ -1,6 +1,7 @@
 """What every registered family must do. A new family is tested here without a line being added."""
 
 import ast
+import json
 import re
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from chainer_det import load_detector
 from chainer_det.data import Shapes
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.train_chain import TrainChain
-from chainer_det.registry import FAMILIES
+from chainer_det.registry import FAMILIES, family_of
+from chainer_det.tasks.boxes import BOXES
 from tests import support
 from tests.inference.test_export import IMAGE, assert_same_detections
-from tests.support import MODELS, ROOT, arrays, build, logged, needs_mpi, train, write
+from tests.support import ALL_MODELS, ROOT, arrays, build, logged, needs_mpi, train, write
 
 SETTINGS = ["stop=[4,iteration]", "optimizer.lr=1e-3"]
 
@@ -35,7 +37,7 @@ def write_project(family):
     write("a.csv", "".join(f"{i}.png,5,5,30,40,star\n" for i in range(3)) + "3.png,,,,,\n")
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=ALL_MODELS)
 def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     with pytest.MonkeyPatch.context() as patch:
@@ -50,10 +52,21 @@ def project(trained, monkeypatch):
     monkeypatch.chdir(trained)
 
 
+def assert_predicts(model, n_classes):
+    with chainer.using_config("train", False):
+        (found,) = model.detect([IMAGE.transpose(1, 2, 0)])
+    assert all(getattr(found, task.member) is not None for task in model.tasks)
+    if BOXES in model.tasks:
+        assert_is_detection_link(model, n_classes)
+    else:
+        assert found.image_labels.shape == (n_classes,) and not found.instances
+
+
 def test_it_declares_its_parts_and_predicts_as_chainercv_does(project):
     chain = build(*SETTINGS, "out=unused").updater.get_optimizer("main").target
     assert isinstance(chain, TrainChain) and isinstance(chain.model, DetectorModel)
-    assert_is_detection_link(chain.model, len(Shapes.label_names))
+    assert {type(task) for task in chain.model.tasks} <= set(family_of(chain.model).tasks)
+    assert_predicts(chain.model, len(Shapes.label_names))
     names, layout = arrays("run/model.npz"), chain.model.weight_layout
     assert any(name.startswith(layout.backbone) for name in names)
     assert any(map(layout.class_rows_of, names))
@@ -106,7 +119,7 @@ def test_its_weights_serve_other_classes(project):
     for i in best:
         assert np.abs(new_score[new_label == 4 - label[i]] - score[i]).min() < 1e-5
     fewer = build(*SETTINGS, "out=fewer", "weights=run", "data.classes=[star,circle]")
-    assert_is_detection_link(fewer.updater.get_optimizer("main").target.model, 2)
+    assert_predicts(fewer.updater.get_optimizer("main").target.model, 2)
 
 
 def test_its_export_predicts_the_same(project, cli):
@@ -119,12 +132,16 @@ def test_its_export_predicts_the_same(project, cli):
 
 def test_it_is_checked_and_scored(project, cli):
     assert "can be trained on" in cli("check", "exp.yaml", *SETTINGS, "--preview", "preview").out
-    assert "all (3 images)" in cli("eval", "run").out
+    scores = json.loads(cli("eval", "run", "--json").out)
+    assert scores["images"] == 3 and 0 <= scores[load_detector("run").tasks[0].main_score] <= 1
+    for key, value in support.read_log("run")[-1].items():
+        if (name := key.removeprefix("validation/main/")) in ("map", "loss"):
+            assert scores[name] == pytest.approx(value)
     assert Path("preview/000000_augmented.png").exists() and Path("run/report.html").exists()
 
 
 def test_only_the_models_and_the_registry_name_a_family():
-    names = "|".join([*MODELS, *(name for family in FAMILIES for name in family.models)])
+    names = "|".join([*ALL_MODELS, *(name for family in FAMILIES for name in family.models)])
     allowed = ("models", "registry.py", "config/legacy")
     for file in (ROOT / "chainer_det").rglob("*.py"):
         if not str(file.relative_to(ROOT / "chainer_det")).startswith(allowed):

@@ -58,10 +58,18 @@ def assert_holds(found, expected, where=""):
 
 
 def assert_same_detections(path, expected_path):
+    # A classifier's rows once had a box that covered the image.
+    has_boxes = "Classifier" not in Path("exp.yaml").read_text()
+    assert all(("bbox" in row) == has_boxes for row in read(path))
+
     def by_image(rows):
         tables = {}
         for row in rows:
-            values = [*np.divide(row["bbox"], 100), row["category_id"], row["score"]]
+            values = [
+                *np.divide(row["bbox"] if has_boxes else [], 100),
+                row["category_id"],
+                row["score"],
+            ]
             tables.setdefault(Path(row["file_name"]).name, []).append(values)
         return tables
 

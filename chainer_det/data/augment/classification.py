@@ -1,6 +1,7 @@
 """Augmentations for classifiers, and the scene that carries an image's classes through them."""
 
 import math
+from typing import cast
 
 import cv2
 import numpy as np
@@ -9,6 +10,7 @@ from chainer_det.config.kinds import Positive
 from chainer_det.data.augment.geometry import Scale
 from chainer_det.data.augment.mixing import Draw, MixUp
 from chainer_det.data.augment.scene import Augmentation, Example, Scene
+from chainer_det.data.images import to_chw
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Sample
@@ -17,20 +19,17 @@ _MAX_TRIALS = 10
 
 
 class LabelledScene(Scene):
-    """`target` has a number from 0 to 1 for each class. It stays, whatever is cut off."""
+    """The scene of a sample with `image_labels`, which stay whatever is cut off."""
 
     is_cropped = False
-
-    def __init__(self, sample: Sample, target: Array, iteration: int = 0) -> None:
-        super().__init__(sample, iteration)
-        self.target = target
 
     def crop(self, top: int, left: int, bottom: int, right: int) -> None:
         super().crop(top, left, bottom, right)
         self.is_cropped = True
 
     def to_example(self) -> Example:
-        return super().to_example()[0], self.target
+        sample = self.render(self.size)
+        return to_chw(sample.image), cast(Array, sample.image_labels)
 
 
 class RandomResizedCrop(Augmentation):
@@ -63,15 +62,16 @@ class RandomResizedCrop(Augmentation):
 
 
 class LabelMixUp(MixUp):
-    """What `MixUp` is for a classifier: the targets get the same weights as the images."""
+    """Stands for `MixUp` in a classifier's pipeline, and weighs the labels as the images."""
 
     def mix(self, scene: Scene, draw: Draw, rng: np.random.Generator) -> None:
         other, weight = draw(), rng.beta(self.alpha, self.alpha)
-        assert isinstance(scene, LabelledScene) and isinstance(other, LabelledScene)
         own, theirs = scene.render(scene.size), other.render(scene.size)
+        assert own.image_labels is not None and theirs.image_labels is not None
         blend = cv2.addWeighted(own.image, weight, theirs.image, 1 - weight, 0)
-        scene.replace_with(Sample(blend, Instances.concat([own.instances, theirs.instances])))
-        scene.target = weight * scene.target + (1 - weight) * other.target
+        labels = weight * own.image_labels + (1 - weight) * theirs.image_labels
+        objects = Instances.concat([own.instances, theirs.instances])
+        scene.replace_with(Sample(blend, objects, image_labels=labels))
 
 
 def crop_centre(scene: Scene, height: float, width: float) -> None:

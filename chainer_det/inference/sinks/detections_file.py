@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from chainer_det.errors import RunError
-from chainer_det.structures.boxes import to_xywh
-from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Prediction
+from chainer_det.tasks.base import Task, rows
 
 FILENAME = "detections.json"
 
@@ -20,24 +20,19 @@ _RESERVE = b" " * 8192
 def result_rows(
     image_id: int | str,
     file: str | None,
-    detections: Instances,
+    tasks: Sequence[Task],
+    found: Prediction,
     label_names: Sequence[str],
     category_ids: Mapping[str, int | str],
 ) -> list[dict[str, object]]:
     """Category ids are the annotation file's where it has them for all classes, else the labels."""
-    bbox, label, score = detections.bbox, detections.label, detections.score
     complete = all(name in category_ids for name in label_names)
-    return [
-        {
-            "image_id": image_id,
-            "file_name": file,
-            "category_id": category_ids[label_names[number]] if complete else number,
-            "category_name": label_names[number],
-            "bbox": [round(value, 3) for value in box],
-            "score": round(confidence, 6),
-        }
-        for box, number, confidence in zip(to_xywh(bbox).tolist(), label.tolist(), score.tolist())
-    ]
+    results = []
+    for row in rows(tasks, found):
+        name = label_names[label := row.pop("label")]
+        category = {"category_id": category_ids[name] if complete else label, "category_name": name}
+        results.append({"image_id": image_id, "file_name": file, **category, **row})
+    return results
 
 
 class ResultsWriter:

@@ -11,11 +11,13 @@ from chainer_det.models.anchor_free.network import CLASS_ROWS, AnchorFree
 from chainer_det.models.anchor_free.train_chain import AnchorFreeTrainChain
 from chainer_det.models.auto import Auto
 from chainer_det.models.family import Family
+from chainer_det.tasks.boxes import Boxes
 
 _MAY_BE_AUTO = dict.fromkeys(("insize", "window", "min_stride", "max_detections"), Count | Auto)
 
 FAMILY = Family(
     name="anchor-free",
+    tasks=(Boxes,),
     models={"AnchorFree": Entry(AnchorFree, _MAY_BE_AUTO)},
     train_chains={"AnchorFreeTrainChain": Entry(AnchorFreeTrainChain)},
     default_chains={AnchorFree: AnchorFreeTrainChain},

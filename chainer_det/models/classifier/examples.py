@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 
-import chainer
 import numpy as np
 
 from chainer_det.data.augment.classification import LabelledScene, LabelMixUp
 from chainer_det.data.augment.mixing import Mixing, MixUp
 from chainer_det.data.augment.scene import Scene
-from chainer_det.data.classification import as_target, classes_in
+from chainer_det.data.classification import as_sample, labelled_sample
 from chainer_det.data.dataset import Dataset, DetectionDataset
-from chainer_det.data.images import to_pixels
 from chainer_det.data.loading.pipeline import Pipeline, Transform, Until
-from chainer_det.data.tiles import Tiles
 from chainer_det.errors import UserError
-from chainer_det.models.classifier.network import Classifier, scene_of
-from chainer_det.models.train_chain import encoder_of
+from chainer_det.models.classifier.network import Classifier
 from chainer_det.structures.boxes import Array, Size
 
 Labelled = tuple[Array, Array]
@@ -30,7 +26,9 @@ class LabelEncoder:
 
     def __call__(self, scene: Scene, rng: np.random.Generator) -> Labelled:
         assert isinstance(scene, LabelledScene)
-        return self.model.prepare(scene), scene.target.astype(np.float32)
+        sample = self.model.prepare(scene)
+        assert sample.image_labels is not None
+        return sample.image, sample.image_labels.astype(np.float32)
 
 
 class LabelPipeline(Pipeline):
@@ -54,32 +52,14 @@ class LabelPipeline(Pipeline):
         example = super()._through(steps, index, rng, iteration)
         if isinstance(example, LabelledScene):
             return example
-        try:
-            if not isinstance(example, tuple | list) or len(example) != 2:
-                raise UserError("a classifier's dataset and transforms must return (img, label)")
-            target = as_target(example[1], self._model.n_fg_class, self._model.multi_label)
-            return scene_of(to_pixels(np.asarray(example[0])), target, iteration)
-        except UserError as error:
-            raise UserError(f"{type(self.dataset).__name__}[{index}]: {error}") from None
+        model, where = self._model, f"{type(self.dataset).__name__}[{index}]"
+        sample = as_sample(example, model.n_fg_class, model.multi_label, where)
+        return LabelledScene(sample, iteration)
 
     def _load(self, index: int, iteration: int) -> object:
         if not isinstance(self.dataset, DetectionDataset):
             return self.dataset[index]
-        target = np.zeros(self._model.n_fg_class, np.float32)
-        target[classes_in(self.dataset, index)] = 1
-        return LabelledScene(self.dataset.sample(index), target, iteration)
-
-
-def pipeline_for(
-    chain: chainer.Link, dataset: Dataset, augment: Sequence[Transform | Until], tiles: Tiles | None
-) -> Pipeline:
-    """The pipeline that makes the examples of any train chain."""
-    encoder = encoder_of(chain)
-    if not isinstance(encoder, LabelEncoder):
-        return Pipeline(dataset, augment, encoder, tiles)
-    if tiles:
-        raise UserError("tiles: a classifier sees whole images; set tiles=null")
-    return LabelPipeline(dataset, augment, encoder)
+        return LabelledScene(labelled_sample(self.dataset, index), iteration)
 
 
 def _for_labels(step: Transform) -> Transform:

@@ -27,6 +27,7 @@ from chainer_det.models.inputs import stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import Prediction, Sample
+from chainer_det.tasks.image_labels import ImageLabels
 
 
 class Classifier(DetectorModel):
@@ -34,7 +35,7 @@ class Classifier(DetectorModel):
 
     An image is resized to a square of side `insize`. With `center_crop`, one that no augmentation
     has cropped is first cut to its central square, of that share of the short side: 0.875 is the
-    usual resize to 256 and crop to 224. It predicts a class as a box that covers the image.
+    usual resize to 256 and crop to 224.
     """
 
     weight_layout = WeightLayout(("backbone/",), (ClassRows("fc/[Wb]", n_leading=0),))
@@ -58,6 +59,7 @@ class Classifier(DetectorModel):
             self.backbone = backbone
             self.fc = L.Linear(width, n_fg_class, initialW=chainer.initializers.Normal(0.01))
         self.n_fg_class, self.multi_label = n_fg_class, multi_label
+        self.tasks = (ImageLabels(multi_label),)
         self.center_crop, self.mean = center_crop, input_mean(backbone)
         self.set_input_size(insize)
         self.use_preset("visualize")
@@ -79,39 +81,22 @@ class Classifier(DetectorModel):
         self.size: Size = (size, size) if isinstance(size, int) else size
 
     def forward(self, x: Variable) -> Variable:
-        """The logits, of shape (N, classes)."""
+        """Returns the logits, of shape (N, classes)."""
         return self.fc(F.mean(self.backbone(x)[-1], axis=(2, 3)))
 
-    def probabilities(self, logits: Array) -> Array:
-        return (F.sigmoid if self.multi_label else F.softmax)(logits).array
-
-    def prepare(self, scene: LabelledScene) -> Array:
-        """The input, as HWC uint8."""
+    def prepare(self, scene: LabelledScene) -> Sample:
+        """Crops and resizes the scene to the input's size."""
         if self.center_crop and not scene.is_cropped:
             zoom = self.center_crop * np.divide(scene.size, self.size).min()
             crop_centre(scene, zoom * self.size[0], zoom * self.size[1])
         shrinks = scene.size[0] > self.size[0] and scene.size[1] > self.size[1]
-        return scene.render(self.size, cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR).image
+        return scene.render(self.size, cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
 
     def detect(self, images: Iterable[Array]) -> list[Prediction]:
-        """The classes that reach `score_thresh`, likeliest first."""
-        inputs, boxes = [], []
-        for image in images:
-            pixels = to_pixels(image.transpose(2, 0, 1))
-            inputs.append(self.prepare(scene_of(pixels, np.zeros(self.n_fg_class))))
-            boxes.append(np.array([0, 0, *image.shape[:2]], np.float32))
-        if not inputs:
+        samples = (Sample(to_pixels(image.transpose(2, 0, 1))) for image in images)
+        if not (inputs := [self.prepare(LabelledScene(sample)).image for sample in samples]):
             return []
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             logits = self(Variable(stack_images(inputs, self.mean, self.device))).array
-        found = []
-        for box, score in zip(boxes, self.probabilities(to_cpu(logits))):
-            label = np.argsort(-score, kind="stable").astype(np.int32)
-            label = label[score[label] >= self.score_thresh]
-            found.append(Prediction.of(np.tile(box, (len(label), 1)), label, score[label]))
-        return found
-
-
-def scene_of(pixels: Array, target: Array, iteration: int = 0) -> LabelledScene:
-    """For an image without boxes."""
-    return LabelledScene(Sample(pixels), target, iteration)
+        scores = (F.sigmoid if self.multi_label else F.softmax)(to_cpu(logits)).array
+        return [Prediction(image_labels=own).above(self.score_thresh) for own in scores]

@@ -9,7 +9,11 @@ import numpy as np
 from chainer import Variable
 
 from chainer_det.config.kinds import Share
-from chainer_det.models.classifier.examples import LabelEncoder, Labelled
+from chainer_det.data.dataset import Dataset
+from chainer_det.data.loading.pipeline import Pipeline, Transform, Until
+from chainer_det.data.tiles import Tiles
+from chainer_det.errors import UserError
+from chainer_det.models.classifier.examples import LabelEncoder, Labelled, LabelPipeline
 from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
@@ -36,6 +40,13 @@ class ClassifierTrainChain(TrainChain[Labelled]):
     def y(self) -> Array | None:
         """The last logits, for evaluators, under the name that Chainer's Classifier uses."""
         return self._latest.y
+
+    def pipeline(
+        self, dataset: Dataset, augment: Sequence[Transform | Until], tiles: Tiles | None
+    ) -> Pipeline:
+        if tiles:
+            raise UserError("tiles: a classifier sees whole images; set tiles=null")
+        return LabelPipeline(dataset, augment, LabelEncoder(self.model))
 
     def converter(self, batch: Sequence[Labelled], device: object = None) -> tuple[object, ...]:
         images, targets = zip(*batch)

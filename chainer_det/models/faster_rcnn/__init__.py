@@ -14,6 +14,7 @@ from chainer_det.models.faster_rcnn.auto import fit_auto, largest_input_side, n_
 from chainer_det.models.faster_rcnn.export import onnx_graph
 from chainer_det.models.faster_rcnn.prediction import CLASS_ROWS
 from chainer_det.models.faster_rcnn.train_chain import FasterRCNNTrainChain, FPNTrainChain
+from chainer_det.tasks.boxes import Boxes
 
 _MAY_BE_AUTO = dict.fromkeys(
     ("min_size", "max_size", "min_stride", "anchor_size", "max_detections"), Count | Auto
@@ -21,6 +22,7 @@ _MAY_BE_AUTO = dict.fromkeys(
 
 FAMILY = Family(
     name="Faster R-CNN",
+    tasks=(Boxes,),
     models={
         "FasterRCNN": Entry(pyramid.FasterRCNN, _MAY_BE_AUTO),
         "FasterRCNNVGG16": Entry(vgg.FasterRCNNVGG16),

@@ -14,10 +14,13 @@ from chainer_det.models.multitask.network import (
     MultiTaskSSD512,
 )
 from chainer_det.models.multitask.train_chain import MultiTaskTrainChain
+from chainer_det.tasks.boxes import Boxes
+from chainer_det.tasks.class_masks import ClassMasks
 
 FAMILY = dataclasses.replace(
     ssd.FAMILY,
     name="multi-task SSD",
+    tasks=(Boxes, ClassMasks),
     models={
         "MultiTaskSSD": Entry(MultiTaskSSD, ssd.MAY_BE_AUTO),
         "MultiTaskSSD300": Entry(MultiTaskSSD300),

@@ -18,6 +18,8 @@ from chainer_det.models.ssd import network as ssd
 from chainer_det.models.weights.layout import ClassRows
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import Prediction
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 
 
 class _ClassPairs(ClassRows):
@@ -52,12 +54,10 @@ class Outputs(NamedTuple):
 class MultiTask(ssd.SSDPrediction):
     """`predict` gives the boxes, and `detect` the masks as well."""
 
-    predicts_masks = True
-
     def _choose_tasks(self, detection: bool, segmentation: bool) -> None:
         if not (detection or segmentation):
             raise ValueError("detection and segmentation are both off")
-        self.predicts_boxes, self.predicts_masks = detection, segmentation
+        self.tasks = (BOXES,) * detection + (CLASS_MASKS,) * segmentation
         self.weight_layout = replace(self.weight_layout, class_rows=CLASS_ROWS)
         if not detection:
             del self.multibox.loc, self.multibox.conf
@@ -65,20 +65,20 @@ class MultiTask(ssd.SSDPrediction):
     def _outputs(
         self, box_maps: Sequence[Variable], mask_maps: Sequence[Variable], size: Size
     ) -> Outputs:
-        offsets, logits = self.multibox(box_maps) if self.predicts_boxes else (None, None)
-        masks = self.mask_head(mask_maps, size) if self.predicts_masks else None
+        offsets, logits = self.multibox(box_maps) if BOXES in self.tasks else (None, None)
+        masks = self.mask_head(mask_maps, size) if CLASS_MASKS in self.tasks else None
         return Outputs(offsets, logits, masks)
 
     def _decode(
         self, outputs: Sequence[Variable], sizes: Sequence[tuple[Size, Size]]
     ) -> list[Prediction]:
-        if not self.predicts_masks:
+        if CLASS_MASKS not in self.tasks:
             return super()._decode(outputs[:2], sizes)
         masks = [
             _likeliest(to_cpu(logits)[:, :height, :width], size)
             for logits, (size, (height, width)) in zip(outputs[2].array, sizes)
         ]
-        if not self.predicts_boxes:
+        if BOXES not in self.tasks:
             return [Prediction(class_mask=mask) for mask in masks]
         boxes = super()._decode(outputs[:2], sizes)
         return [replace(found, class_mask=mask) for found, mask in zip(boxes, masks)]
@@ -187,5 +187,5 @@ class MultiTaskSSD(MultiTask, ssd.SSD):
 
     def forward(self, x: Variable) -> Outputs:
         maps = list(self.extractor.base(x))
-        mask_maps = maps[self._first_mask_map :] if self.predicts_masks else []
+        mask_maps = maps[self._first_mask_map :] if CLASS_MASKS in self.tasks else []
         return self._outputs(self.extractor.on_top_of(maps), mask_maps, x.shape[2:])

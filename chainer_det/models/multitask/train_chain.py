@@ -20,6 +20,8 @@ from chainer_det.models.train_chain import Normalisers, Term, Terms
 from chainer_det.runtime.world import Communicator
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import VOID
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 
 
 class Targets(NamedTuple):
@@ -72,7 +74,7 @@ class MultiTaskTrainChain(SSDTrainChain):
         super().__init__(model, alpha, k, box_loss=box_loss, comm=comm)
         self.encoder = MaskEncoder(model, iou_thresh, random_interpolation, matching)
         with self.init_scope():
-            if not (model.predicts_boxes and model.predicts_masks):
+            if len(model.tasks) == 1:
                 self.weights = None
             elif weighting == "learned":
                 self.weights = LearnedWeights()
@@ -84,7 +86,7 @@ class MultiTaskTrainChain(SSDTrainChain):
         self._losses: deque[tuple[float, float]] = deque()
 
     def anchors(self, input_size: Size) -> Array | None:
-        return super().anchors(input_size) if self.model.predicts_boxes else None
+        return super().anchors(input_size) if BOXES in self.model.tasks else None
 
     def known_normalisers(  # type: ignore[override]
         self, imgs: Array, offsets: Array, labels: Array, masks: Array
@@ -96,8 +98,8 @@ class MultiTaskTrainChain(SSDTrainChain):
         self, outputs: Outputs, imgs: Array, offsets: Array, labels: Array, masks: Array
     ) -> Targets:
         model = self.model
-        boxes = super().targets(outputs, imgs, offsets, labels) if model.predicts_boxes else None
-        sent = self.device.send(masks.astype(np.int32)) if model.predicts_masks else None
+        boxes = super().targets(outputs, imgs, offsets, labels) if BOXES in model.tasks else None
+        sent = self.device.send(masks.astype(np.int32)) if CLASS_MASKS in model.tasks else None
         return Targets(boxes, sent, _count_labelled(masks))
 
     def loss(self, outputs: Outputs, targets: Targets) -> Terms:  # type: ignore[override]
@@ -110,7 +112,7 @@ class MultiTaskTrainChain(SSDTrainChain):
 
     def combine(self, means: dict[str, Variable]) -> Variable:
         mask_loss = means.get("loss/mask")
-        if not self.model.predicts_boxes:
+        if BOXES not in self.model.tasks:
             chainer.report(means, self)
             return mask_loss
         box_loss = super().combine(means)

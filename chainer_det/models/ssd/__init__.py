@@ -14,6 +14,7 @@ from chainer_det.models.ssd.auto import fit_auto, largest_input_side, n_epochs
 from chainer_det.models.ssd.export import onnx_graph
 from chainer_det.models.ssd.network import CLASS_ROWS, SSD, SSD300, SSD512
 from chainer_det.models.ssd.train_chain import SSDTrainChain
+from chainer_det.tasks.boxes import Boxes
 
 MAY_BE_AUTO = {
     **dict.fromkeys(("min_stride", "max_detections"), Count | Auto),
@@ -24,6 +25,7 @@ MAY_BE_AUTO = {
 
 FAMILY = Family(
     name="SSD",
+    tasks=(Boxes,),
     models={"SSD": Entry(SSD, MAY_BE_AUTO), "SSD300": Entry(SSD300), "SSD512": Entry(SSD512)},
     train_chains={"SSDTrainChain": Entry(SSDTrainChain)},
     default_chains={ssd.SSD: SSDTrainChain},

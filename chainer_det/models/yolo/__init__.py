@@ -8,6 +8,7 @@ from chainer_det.models.yolo.auto import advise, fit_auto, largest_input_side, n
 from chainer_det.models.yolo.export import onnx_graph
 from chainer_det.models.yolo.network import CLASS_ROWS, Anchors, InputSize, YOLOv2, YOLOv3
 from chainer_det.models.yolo.train_chain import YOLOv2TrainChain, YOLOv3TrainChain
+from chainer_det.tasks.boxes import Boxes
 
 _MAY_BE_AUTO = {
     "insize": InputSize | Auto,
@@ -17,6 +18,7 @@ _MAY_BE_AUTO = {
 
 FAMILY = Family(
     name="YOLO",
+    tasks=(Boxes,),
     models={"YOLOv2": Entry(YOLOv2, _MAY_BE_AUTO), "YOLOv3": Entry(YOLOv3, _MAY_BE_AUTO)},
     train_chains={
         "YOLOv2TrainChain": Entry(YOLOv2TrainChain),

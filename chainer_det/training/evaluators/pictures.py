@@ -10,8 +10,9 @@ from PIL.Image import Image
 from chainer_det.config.kinds import Count, Share
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
-from chainer_det.drawing.boxes import draw_boxes, save_picture
-from chainer_det.drawing.masks import overlay
+from chainer_det.drawing.boxes import save_picture
+from chainer_det.models.detector_model import tasks_of
+from chainer_det.tasks.base import draw
 from chainer_det.training.evaluators.base import require_predictor
 from chainer_det.training.update.averaging import averaged
 
@@ -32,7 +33,7 @@ class DetectionPictures(chainer.training.Extension):
         tiles: Tiles | None = None,
     ) -> None:
         self.dataset, self._predictor = dataset, require_predictor(dataset, model, tiles)
-        self.n_images, self.score_thresh = n_images, score_thresh
+        self.n_images, self.score_thresh, self._tasks = n_images, score_thresh, tasks_of(model)
 
     def __call__(self, trainer: Trainer) -> None:
         for i, picture in enumerate(self.draw(trainer)):
@@ -46,6 +47,5 @@ class DetectionPictures(chainer.training.Extension):
         pixels = self.dataset.pixels(i)
         with np.errstate(over="ignore", invalid="ignore"):
             (found,) = self._predictor.detect([pixels])
-        sure = found.instances[found.instances.score >= self.score_thresh]
-        pixels = overlay(pixels, found.class_mask)
-        return draw_boxes(pixels, sure.bbox, sure.label, self.dataset.label_names, sure.score)
+        sure = found.above(self.score_thresh)
+        return draw(self._tasks, pixels, sure, self.dataset.label_names, enlarge=True)

@@ -14,10 +14,11 @@ from chainer_det.config.kinds import Count, Function, InSlot
 from chainer_det.data.dataset import Dataset
 from chainer_det.data.loading.pipeline import Transform
 from chainer_det.errors import UserError, import_extra
-from chainer_det.models.classifier.network import Classifier
+from chainer_det.models.detector_model import tasks_of
 from chainer_det.runtime.world import Communicator
 from chainer_det.structures.boxes import Array
-from chainer_det.training.evaluators.base import BATCH_SIZE
+from chainer_det.tasks.image_labels import ImageLabels
+from chainer_det.tasks.scoring import BATCH_SIZE
 from chainer_det.training.evaluators.validation_loss import Evaluator
 
 Score = Literal["accuracy", "top_k", "f1", "roc_auc", "pr_auc", "mae", "rmse", "mape"]
@@ -56,7 +57,9 @@ class ScoreEvaluator(Evaluator):
         self._metrics = import_extra("sklearn.metrics", "classify")
         if not scores:
             raise ValueError("`scores` is empty")
-        if isinstance(model, Classifier) and model.multi_label and "top_k" in scores:
+        # For a user's model, the targets tell whether an example can have several classes.
+        self._task = next((t for t in tasks_of(model) if isinstance(t, ImageLabels)), None)
+        if self._task and self._task.multi_label and "top_k" in scores:
             raise ValueError(_TOP_K_NEEDS)
         self._model, self.main_score = model, scores[0]
         self._scores, self._k, self._average = scores, k, average
@@ -87,8 +90,8 @@ class ScoreEvaluator(Evaluator):
     def _one(self, name: Score, outputs: Array, targets: Array) -> float:
         metrics = self._metrics
         if name in _ERRORS:
-            if isinstance(self._model, Classifier):
-                outputs = self._model.probabilities(outputs)
+            if self._task:
+                outputs = (F.sigmoid if self._task.multi_label else F.softmax)(outputs).array
             return getattr(metrics, _ERRORS[name])(targets, outputs)
         true, predicted, probability, multi_label = self._decisions(outputs, targets)
         if name == "accuracy":
@@ -126,7 +129,7 @@ class ScoreEvaluator(Evaluator):
             raise ValueError("a target must be a class's number, or from 0 to 1 for each class")
         is_single = len(classes) > 1 and np.allclose(targets.sum(axis=1), 1, atol=0.01)
         logits = logits.astype(np.float64)  # Or sure answers would all tie at 1.
-        if getattr(self._model, "multi_label", not is_single):
+        if self._task.multi_label if self._task else not is_single:
             return targets >= 0.5, logits > 0, F.sigmoid(logits).array, True
         true, predicted = (a.argmax(axis=1)[:, None] == classes for a in (targets, logits))
         return true, predicted, F.softmax(logits).array, False

@@ -12,12 +12,12 @@ from chainer_det.config.kinds import Count, Function, InSlot
 from chainer_det.data.dataset import Dataset
 from chainer_det.data.loading.pipeline import Transform
 from chainer_det.data.tiles import Tiles
-from chainer_det.models.classifier.examples import pipeline_for
-from chainer_det.models.train_chain import converter_of
+from chainer_det.models.train_chain import converter_of, pipeline_for
 from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import Alone, Communicator, on_main
 from chainer_det.structures.boxes import Array
-from chainer_det.training.evaluators.base import BATCH_SIZE, Evaluating
+from chainer_det.tasks.scoring import BATCH_SIZE
+from chainer_det.training.evaluators.base import Evaluating
 from chainer_det.training.update.step import scalars_in
 from chainer_det.training.update.updater import call_with
 

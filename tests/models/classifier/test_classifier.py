@@ -3,6 +3,7 @@ from pathlib import Path
 
 import chainer
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,11 +12,14 @@ from sklearn import metrics
 
 import chainer_det
 from chainer_det.data import Shapes
-from chainer_det.data.augment.classification import RandomResizedCrop
+from chainer_det.data.augment.classification import LabelledScene, RandomResizedCrop
 from chainer_det.errors import UserError
 from chainer_det.models.backbones.tiny import Tiny
-from chainer_det.models.classifier.network import Classifier, scene_of
+from chainer_det.models.classifier.export import _prepared
+from chainer_det.models.classifier.network import Classifier
 from chainer_det.models.classifier.train_chain import ClassifierTrainChain
+from chainer_det.onnx.graph import Graph, Value
+from chainer_det.structures.samples import Sample
 from tests.support import (
     arrays,
     assert_same_arrays,
@@ -24,6 +28,7 @@ from tests.support import (
     logged,
     needs_mpi,
     run_tool,
+    table_after,
     train,
     write,
 )
@@ -74,7 +79,7 @@ def first_batch(*settings):
     return build(*settings).updater.get_iterator("main").batch_after(0)
 
 
-def test_it_learns_classes_that_are_matched_by_name_between_splits():
+def test_it_learns_classes_that_are_matched_by_name_between_splits(cli):
     write_photos("more", {"RED": COLOURS["red"], "green": COLOURS["green"]}, 2)
     train(
         "run",
@@ -86,7 +91,33 @@ def test_it_learns_classes_that_are_matched_by_name_between_splits():
     detector = chainer_det.load_detector("run", "best")
     bboxes, labels, _ = detector.predict([detector.read_image("more/RED/0.png")])
     assert [detector.label_names[i] for i in labels[0]] == ["red"]
-    assert bboxes[0].tolist() == [[0, 0, 30, 40]]
+    assert bboxes[0].shape == (0, 4)
+    result = detector.detect("more/RED/0.png", threshold=0)
+    assert result.names[0] == "red" and len(result) == 3 and result.xyxy.shape == (0, 4)
+    assert result.scores.sum() == pytest.approx(1)
+    assert (np.asarray(result.draw()) != result.image).any()
+
+    assert "Classified 4 images" in cli("predict", "run", "more", "--out", "out").out
+    rows = json.loads(Path("out/detections.json").read_text())
+    assert [row["category_name"] for row in rows] == ["red", "red", "green", "green"]
+    assert not any("bbox" in row for row in rows)
+    refusal = cli("predict", "run", "more", "--out", "coco", "--format", "coco", status=2).err
+    assert "this model predicts none" in refusal and not Path("coco").exists()
+
+    # One green photo lies in the wrong folder.
+    Path("more/green/0.png").rename("more/RED/9.png")
+    scores = json.loads(cli("eval", "run", "--split=test", "--json").out)
+    assert scores["accuracy"] == 0.75 and scores["label_classes"]["blue"]["f1"] is None
+    expected = {"images": 3, "precision": 1, "recall": 2 / 3, "f1": 0.8}
+    assert scores["label_classes"]["red"] == pytest.approx(expected)
+    assert table_after("Confusion matrix", "run/report.html") == [
+        ["true \\ predicted", "blue", "green", "red"],
+        ["blue", "0", "0", "0"],
+        ["green", "0", "1", "0"],
+        ["red", "0", "1", "2"],
+    ]
+    printed = cli("check", "exp.yaml").out
+    assert "images of these classes" in printed and "box" not in printed
 
 
 def test_it_resumes_exactly_and_keeps_class_rows_by_name():
@@ -134,6 +165,33 @@ def test_multiple_labels_come_from_boxes_and_are_scored_as_predicted(cli):
     )
     printed = json.loads(cli("eval", "run", "--json").out)
     assert {key: printed[key] for key in expected} == pytest.approx(expected)
+    assert printed["accuracy"] == metrics.accuracy_score(true, found > 0.5)
+    by_class = [own["f1"] or 0 for own in printed["label_classes"].values()]
+    assert by_class == pytest.approx(metrics.f1_score(true, found > 0.5, average=None))
+
+
+@pytest.mark.parametrize("center_crop", [None, 0.875])
+def test_an_export_crops_and_resizes_as_the_model_does(center_crop):
+    model = Classifier(3, Tiny(2), insize=32, center_crop=center_crop)
+    graph = Graph()
+    prepared = _prepared(graph, model, Value(graph, "image"))
+    built = graph.model({"image": [3, "h", "w"]}, {"x": (prepared, np.float32, [3, 32, 32])})
+    session = onnxruntime.InferenceSession(built.SerializeToString())
+    for size in ((1, 1), (20, 27), (32, 32), (21, 300), (64, 128), (333, 211)):
+        pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+        (theirs,) = session.run(None, {"image": pixels.transpose(2, 0, 1).astype("f")})
+        ours = model.prepare(LabelledScene(Sample(pixels))).image
+        np.testing.assert_allclose(theirs.transpose(1, 2, 0), ours, atol=1, err_msg=str(size))
+
+
+def test_a_users_examples_get_scores_by_class_and_a_report(cli):
+    train(
+        "run", *own_data(1), "data.valid={type: mine.py:examples, label: 2}", "data.overlap=allow"
+    )
+    scores = json.loads(cli("eval", "run", "--json").out)
+    assert [own["images"] for own in scores["label_classes"].values()] == [0, 0, 6]
+    assert scores["loss"] == pytest.approx(logged("run", "validation/main/loss")[-1])
+    assert table_after("Confusion matrix", "run/report.html")[-1][0] == "c"
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -195,7 +253,7 @@ def test_mistakes_are_named_before_training():
         (["data.train.root=all"], r"holds splits \(train, val\)"),
         (["data.train.root=photos/red"], "no folders with images"),
         (["data.augment=[{type: Mosaic}]"], "Mosaic cannot mix"),
-        (["extensions.validation={type: DetectionVOCEvaluator}"], "score a Classifier with"),
+        (["extensions.validation={type: DetectionVOCEvaluator}"], "score this Classifier with"),
         (["tiles=32"], "sees whole images"),
         (["train_chain={type: SSDTrainChain}"], "needs ClassifierTrainChain"),
         (["model.multi_label=true", "extensions.validation.scores=[top_k]"], "top_k needs"),
@@ -210,12 +268,12 @@ def test_the_centre_crop_is_a_resize_of_the_short_side_and_a_crop():
     pixels = np.dstack([y, x, x]).astype(np.uint8)
     model = Classifier(2, Tiny(2), insize=56, center_crop=0.875)
     expected = np.asarray(Image.fromarray(pixels).resize((96, 64)))[4:60, 20:76]
-    np.testing.assert_allclose(model.prepare(scene_of(pixels, np.ones(2))), expected, atol=1)
+    np.testing.assert_allclose(model.prepare(LabelledScene(Sample(pixels))).image, expected, atol=1)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 99))
 def test_a_random_resized_crop_keeps_to_its_limits(height, width, seed):
-    scene = scene_of(np.zeros((height, width, 3), np.uint8), np.ones(2))
+    scene = LabelledScene(Sample(np.zeros((height, width, 3), np.uint8)))
     RandomResizedCrop(0.3, 0.6).apply(scene, np.random.default_rng(seed))
     h, w = scene.size
     assert 0 < h <= height and 0 < w <= width and scene.render((4, 4)).image.shape == (4, 4, 3)

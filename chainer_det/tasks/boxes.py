@@ -1,0 +1,226 @@
+"""The task of finding an upright box, a class and a score for each object."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.drawing.boxes import draw_boxes
+from chainer_det.metrics.analysis import Analysis, Suspect, is_scored
+from chainer_det.metrics.coco import SIZE_LIMITS, CocoScores, coco_scores
+from chainer_det.metrics.voc import mean_of_known, voc_average_precision
+from chainer_det.runtime.progress import progress
+from chainer_det.structures.boxes import Array, box_areas, to_xywh
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Prediction, Record, Sample
+from chainer_det.tasks.base import (
+    Output,
+    Results,
+    Scores,
+    Table,
+    Task,
+    numbers,
+    score_table,
+    share_table,
+)
+
+MAX_LABEL_ERRORS = 500
+# A confident detection has at least the score of the best F1, kept within this range.
+CONFIDENT_SCORES = 0.25, 0.5
+_RARE = 20  # `check` points out a class with this many times fewer boxes than the commonest.
+_N_COMPARED = 20  # An export is compared on this many of an image's best detections.
+
+Measured = tuple[Record, Instances]  # An image's annotations and its detections.
+
+
+@dataclass(frozen=True)
+class Boxes(Task):
+    """The two settings are those of VOC's mAP."""
+
+    use_07_metric: bool = False
+    iou_thresh: float = 0.5
+
+    name = "boxes"
+    member = "instances"
+    titles: ClassVar = {"map": "VOC mAP", "ap50": "AP50", "ap": "AP"}
+    onnx_outputs: ClassVar = {
+        "boxes": Output(np.float32, ("detections", 4)),
+        "labels": Output(np.int32, ("detections",)),
+        "scores": Output(np.float32, ("detections",)),
+    }
+
+    def labelled(
+        self, dataset: Dataset, label_names: Sequence[str] = ()
+    ) -> DetectionDataset | None:
+        return dataset if isinstance(dataset, DetectionDataset) else None
+
+    def describe(self, dataset: DetectionDataset) -> Scores:
+        usable = [dataset.usable_boxes(i) for i in progress(range(len(dataset)), "Counting")]
+        bbox, label = map(np.concatenate, zip(*usable))
+        counts = np.bincount(label, minlength=len(dataset.label_names))
+        sides = np.sqrt(box_areas(bbox))
+        quantiles = np.quantile(sides, (0, 0.05, 0.5, 0.95, 1)).tolist() if len(sides) else []
+        names = ("min", "p5", "median", "p95", "max")
+        return {
+            "boxes": dict(zip(dataset.label_names, counts.tolist())),
+            "images_without_boxes": sum(not len(label) for _, label in usable),
+            "box_sides": {name: round(side, 1) for name, side in zip(names, quantiles)},
+        }
+
+    def explain(self, counts: Scores, split: str) -> list[str | Table]:
+        boxes = counts["boxes"]
+        lines: list[str | Table] = [
+            f"({counts['images_without_boxes']} without boxes), {sum(boxes.values())} boxes",
+            share_table(list(boxes.items())),
+        ]
+        if sides := ", ".join(f"{key} {value:g}" for key, value in counts["box_sides"].items()):
+            lines.append(f"box sides in pixels: {sides}")
+        if absent := [name for name, count in boxes.items() if not count]:
+            lines.append(f"warning: no boxes of {', '.join(absent)}")
+        rare = [name for name, count in boxes.items() if 0 < _RARE * count < max(boxes.values())]
+        if rare and split == "train":
+            lines.append(f"warning: few boxes of {', '.join(rare)}, beside the commonest class")
+        return lines
+
+    def measure(self, dataset: DetectionDataset, i: int, found: Prediction) -> Measured:
+        return dataset.record(i), found.instances
+
+    def results(self, dataset: DetectionDataset, measured: Sequence[Measured]) -> "BoxResults":
+        return BoxResults(self, dataset, measured)
+
+    def table(self, scores: Scores) -> Table:
+        headings = {"boxes": "boxes", "voc_ap": "VOC AP", "ap50": "AP50", "ap": "AP"}
+        headings |= {"precision": "precision", "recall": "recall"}
+        whole = scores | (scores["best_f1"] or {}) | {"voc_ap": scores["map"]}
+        whole["boxes"] = sum(own["boxes"] for own in scores["classes"].values())
+        last_row = {f"all ({scores['images']} images)": whole}
+        return score_table("class", headings, scores["classes"], last_row)
+
+    def draw(
+        self, pixels: Array, shown: Sample | Prediction, label_names: Sequence[str], enlarge: bool
+    ) -> Image:
+        objects = shown.instances
+        score = objects.fields.get("score")
+        return draw_boxes(pixels, objects.bbox, objects.label, label_names, score, enlarge)
+
+    def arrays(self, found: Prediction) -> dict[str, Any]:
+        objects = found.instances
+        xyxy = objects.bbox[:, [1, 0, 3, 2]]
+        return {"xyxy": xyxy, "labels": objects.label, "scores": objects.score}
+
+    def columns(self, found: Prediction) -> dict[str, list[Any]]:
+        objects = found.instances
+        return {
+            "label": objects.label.tolist(),
+            "bbox": to_xywh(objects.bbox).round(3).tolist(),
+            "score": objects.score.astype(float).round(6).tolist(),
+        }
+
+    def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
+        matched = []
+        for found, outputs in zip(ours, theirs):
+            exported = Instances(outputs["boxes"], outputs["labels"], score=outputs["scores"])
+            matched += _found_among(found.instances, exported)
+            matched += _found_among(exported, found.instances)
+        return float(np.mean(matched)) if matched else 0
+
+
+BOXES = Boxes()
+
+
+class BoxResults(Results):
+    """Holds every image's boxes, since AP ranks detections across images."""
+
+    def __init__(
+        self, task: Boxes, dataset: DetectionDataset, measured: Sequence[Measured]
+    ) -> None:
+        self._task, self.dataset, self._names = task, dataset, dataset.label_names
+        self.truths = [truth for truth, _ in measured]
+        self.detections = [found for _, found in measured]
+
+    def voc_ap(self) -> Array:
+        settings = self._task.use_07_metric, self._task.iou_thresh
+        return voc_average_precision(self.truths, self.detections, len(self._names), *settings)
+
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        return Analysis(self.truths, self.detections, len(self._names))
+
+    @functools.cached_property
+    def coco(self) -> CocoScores:
+        return coco_scores(self.truths, self.detections, len(self._names))
+
+    @functools.cached_property
+    def best_f1(self) -> dict[str, float] | None:
+        return self.analysis.best_f1()
+
+    @property
+    def threshold(self) -> float:
+        """The score from which a detection counts, in precision, recall and the confusions."""
+        return self.best_f1["threshold"] if self.best_f1 else 0.5
+
+    @functools.cached_property
+    def suspects(self) -> list[Suspect]:
+        return self.analysis.suspects(float(np.clip(self.threshold, *CONFIDENT_SCORES)))
+
+    def confusion(self) -> Array:
+        return self.analysis.confusion(self.threshold)
+
+    def scores(self) -> Scores:
+        voc_ap, coco, classes = self.voc_ap(), self.coco, {}
+        for i, name in enumerate(self._names):
+            precision, recall = self.analysis.precision_and_recall(i, self.threshold)
+            classes[name] = {"boxes": int(self.analysis.n_boxes[i])} | numbers(
+                voc_ap=voc_ap[i],
+                ap50=coco.class_ap50[i],
+                ap=coco.class_ap[i],
+                precision=precision,
+                recall=recall,
+            )
+        areas = np.concatenate([truth.area[is_scored(truth)] for truth in self.truths])
+        return {
+            **numbers(map=mean_of_known(voc_ap), **coco.summary, **coco.unlimited),
+            "best_f1": self.best_f1,
+            "classes": classes,
+            "sizes": {
+                name: {"boxes": int(np.sum((least <= areas) & (areas < most)))}
+                | numbers(ap50=coco.size_ap50[name], ap=coco.summary[f"ap_{name}"])
+                for name, (least, most) in SIZE_LIMITS.items()
+            },
+            "errors": {
+                kind: {"count": cost.n_errors} | numbers(ap50=cost.ap50)
+                for kind, cost in coco.errors().items()
+            },
+            "n_label_errors": len(self.suspects),
+            "label_errors": list(map(self._label_error, self.suspects[:MAX_LABEL_ERRORS])),
+        }
+
+    def _label_error(self, suspect: Suspect) -> Scores:
+        truth, found, box = (
+            self.truths[suspect.image],
+            self.detections[suspect.image],
+            suspect.true_box,
+        )
+        return {
+            "image_id": truth.id,
+            "file_name": truth.file,
+            "bbox": to_xywh(found.bbox[[suspect.detection]])[0].round(1).tolist(),
+            "score": suspect.score,
+            "detected": self._names[found.label[suspect.detection]],
+            "labelled": None if box is None else self._names[truth.label[box]],
+        }
+
+
+def _found_among(detections: Instances, others: Instances) -> list[bool]:
+    """Tells for each of the best `detections` whether `others` has its box, label and score."""
+    best = detections.best(_N_COMPARED)
+    is_same = (
+        (np.abs(others.bbox - best.bbox[:, None]).max(axis=2) < 1)
+        & (others.label == best.label[:, None])
+        & (np.abs(others.score - best.score[:, None]) < 0.002 + 0.01 * best.score[:, None])
+    )
+    return is_same.any(axis=1).tolist()
