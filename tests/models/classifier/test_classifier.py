@@ -54,7 +54,7 @@ SHAPES = ("data.train={type: Shapes, length: 6, size: 64}", "data.valid={type: S
 OWN = """\
 import numpy as np
 def examples(label):
-    return [(np.full((3, 8, 9), 10, "f"), label)] * 6
+    return [(np.full((3, 8, 9 + i), 10, "f"), label) for i in range(6)]
 def brighten():
     return lambda example: (example[0] + 5, example[1])
 """
