@@ -10,13 +10,14 @@ import numpy as np
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.dataset import DetectionDataset
+from chainer_det.data.fields import FieldList, FieldName, corners_around
 from chainer_det.data.formats.parsing.finding_files import read_lines
 from chainer_det.data.images import Alpha, Exif, ImageRule, checksum, read_pixels
 from chainer_det.data.masks.label_images import MaskClasses
-from chainer_det.data.masks.reading import Masks
+from chainer_det.data.masks.reading import Masks, MasksFromImages, MasksFromOutlines, check_outlines
 from chainer_det.data.names import ClassKey, merge_spellings, name_key
 from chainer_det.data.pixel_range import PixelRange, choose_range
-from chainer_det.data.validation.cleaning import Inverted, Repeated, clean
+from chainer_det.data.validation.cleaning import Inverted, Repeated, clean, with_fields_in_pixels
 from chainer_det.data.validation.image_checks import (
     Levels,
     Scan,
@@ -24,10 +25,11 @@ from chainer_det.data.validation.image_checks import (
     needs_turned_sizes,
     require_visible,
 )
-from chainer_det.data.validation.problems import Problem, Problems
+from chainer_det.data.validation.problems import Problem, Problems, setting
 from chainer_det.data.views import relabelled
 from chainer_det.errors import UserError
-from chainer_det.structures.instances import Instances
+from chainer_det.runtime.progress import progress
+from chainer_det.structures.instances import Column, Instances
 from chainer_det.structures.samples import Record
 
 
@@ -46,6 +48,13 @@ class Options(TypedDict, total=False):
     masks: bool | InputPath
     mask_classes: MaskClasses | None
     class_list: InputPath | None  # A file with a name on each line. These classes come first.
+    fields: Sequence[FieldName]  # What records and samples keep besides the boxes.
+
+
+def fields_to_read(options: Options) -> set[str]:
+    """Returns the fields that these options need. Masks and turned boxes come from outlines."""
+    fields: set[str] = set(options.get("fields", ()))
+    return fields | {"outlines"} if options.get("masks") is True or "corners" in fields else fields
 
 
 class AnnotatedImages(DetectionDataset):
@@ -56,6 +65,10 @@ class AnnotatedImages(DetectionDataset):
             kind = Options.__annotations__[key]
             if get_origin(kind) is Literal and value not in get_args(kind):
                 raise UserError(f"{key} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        if unknown := set[str](options.get("fields", ())) - set(get_args(FieldName)):
+            raise UserError(
+                f"fields must be among {', '.join(get_args(FieldName))}, not {unknown.pop()!r}"
+            )
         self.image_rule = ImageRule(
             options.get("exif", "apply"),
             options.get("pixel_range", "auto"),
@@ -71,14 +84,27 @@ class AnnotatedImages(DetectionDataset):
         lacks_sizes = not annotations.sizes.all()
         if skip_bad or formats or lacks_sizes or needs_turned_sizes(annotations, self.image_rule):
             annotations, self._scan = check_images(annotations, self.image_rule, skip_bad, formats)
+        source, classes = options.get("masks", False), options.get("mask_classes")
+        annotations = with_fields_in_pixels(annotations)
+        self._masks: Masks | None = None
+        if source is True:
+            if "outlines" not in annotations.fields:
+                advice = setting("masks", "FOLDER")
+                raise UserError(f"this format needs its folder of label images: {advice}")
+            if classes is not None:
+                raise UserError("mask_classes is for a folder of label images, not for outlines")
+            self._masks = MasksFromOutlines(annotations)
+        annotations = _with_requested_fields(annotations, options.get("fields", ()))
+        self.fields = {name: column[:0] for name, column in annotations.fields.items()}
+        self.available_fields = frozenset(annotations.available_fields)
         self._annotations = annotations = clean(
             annotations,
             options.get("inverted_boxes", "error"),
             options.get("repeated_boxes", "drop"),
         )
         self._first_box = np.searchsorted(annotations.image, np.arange(len(annotations.files) + 1))
-        source = options.get("masks", False)
-        self._masks = Masks(annotations, source, options.get("mask_classes")) if source else None
+        if not isinstance(source, bool) and source:
+            self._masks = MasksFromImages(annotations, source, classes)
         self.has_masks = self._masks is not None
         class_list = options.get("class_list")
         self._listed = [name for _, name in read_lines(Path(class_list))] if class_list else []
@@ -105,11 +131,13 @@ class AnnotatedImages(DetectionDataset):
 
     def record(self, i: int) -> Record:
         table, i = self._annotations, range(len(self))[i]
-        height, width = table.sizes[i].tolist()
+        rows = self._boxes(i)
         columns = (table.bbox, self._label, table.difficult, table.crowd, table.area)
-        bbox, label, difficult, crowd, area = (column[self._boxes(i)].copy() for column in columns)
-        size = (height, width)
-        return Record(table.file(i), table.ids[i], size, bbox, label, difficult, crowd, area)
+        bbox, label, difficult, crowd, area = (column[rows].copy() for column in columns)
+        fields = self._fields_of(np.arange(rows.start, rows.stop)) if table.fields else {}
+        return Record(
+            table.file(i), table.ids[i], table.size(i), bbox, label, difficult, crowd, area, fields
+        )
 
     def pixels(self, i: int) -> np.ndarray:
         if self.image_rule.pixel_range == "auto":
@@ -128,8 +156,11 @@ class AnnotatedImages(DetectionDataset):
 
     def usable_instances(self, i: int) -> Instances:
         table, boxes = self._annotations, self._boxes(i)
-        keep = ~table.crowd[boxes] & (self._use_difficult | ~table.difficult[boxes])
-        return Instances(table.bbox[boxes][keep], self._label[boxes][keep])
+        is_left_out = table.crowd[boxes] | (table.difficult[boxes] & (not self._use_difficult))
+        rows = boxes.start + np.flatnonzero(~is_left_out)
+        instances = Instances(table.bbox[rows], self._label[rows], **self._fields_of(rows))
+        # A record has its fields as annotated, even where they reach beyond the image.
+        return instances.clipped(table.size(i)) if table.fields else instances
 
     def mask(self, i: int) -> np.ndarray | None:
         if self._masks is None:
@@ -160,3 +191,19 @@ class AnnotatedImages(DetectionDataset):
     def _boxes(self, i: int) -> slice:
         i = range(len(self))[i]
         return slice(self._first_box[i], self._first_box[i + 1])
+
+    def _fields_of(self, rows: np.ndarray) -> dict[str, Column]:
+        return {name: column[rows] for name, column in self._annotations.fields.items()}
+
+
+def _with_requested_fields(annotations: Annotations, requested: Sequence[str]) -> Annotations:
+    """Adds blank fields for those that the format lacks, and drops outlines that only served."""
+    fields, n_boxes = dict(annotations.fields), len(annotations.bbox)
+    if "outlines" in fields and {"outlines", "corners"}.intersection(requested):
+        check_outlines(annotations, progress(range(n_boxes), "Checking outlines"))
+        if "corners" in fields:
+            fields["corners"] = corners_around(fields["outlines"], fields["corners"])
+    if "outlines" not in requested:
+        fields.pop("outlines", None)
+    fields |= FieldList(set(requested) - fields.keys()).finish(n_boxes)
+    return replace(annotations, fields=fields)

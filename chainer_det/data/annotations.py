@@ -6,16 +6,17 @@ Arrays are small beside Python objects, and forked workers share them instead of
 import itertools
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from chainer_det.data.masks.outlines import Outlines
+from chainer_det.data.fields import FieldList
 from chainer_det.data.names import PLACEHOLDERS, name_key
 from chainer_det.data.validation.problems import N_EXAMPLES, Problems
-from chainer_det.structures.boxes import Array
+from chainer_det.structures.boxes import Array, Size
 
 _BOX_COLUMNS = ("image", "bbox", "label", "difficult", "crowd", "area", "line")
 
@@ -47,10 +48,18 @@ class Annotations:
     # The overrides that read the numbers in another way, where the format has one: as "sizes",
     # as "shares" of the image's size, or as shares that start with the "centre".
     other_readings: dict[str, str] = field(default_factory=dict)
-    outlines: Outlines | None = None  # Only if masks are to be drawn from them.
+    # Further columns, with one entry a box and in its units. Any of them reaches the samples.
+    fields: dict[str, Any] = field(default_factory=dict)
+    available_fields: list[str] = field(default_factory=list)  # In the files, even if not kept.
+    # By annotation file: the value and the JSON outline of shapes that only class masks show.
+    mask_shapes: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
 
     def file(self, image: int) -> str:
         return os.fsdecode(self.files[image])
+
+    def size(self, image: int) -> Size:
+        height, width = self.sizes[image].tolist()
+        return height, width
 
     def where(self, box: int) -> str:
         return self.line_format.format(source=self.sources[self.image[box]], line=self.line[box])
@@ -61,7 +70,9 @@ class Annotations:
         self.problems.add(kind, map(self.where, numbers[:N_EXAMPLES]), len(numbers))
 
     def only_boxes(self, keep: Array) -> "Annotations":
-        return replace(self, **{name: getattr(self, name)[keep] for name in _BOX_COLUMNS})
+        columns = {name: getattr(self, name)[keep] for name in _BOX_COLUMNS}
+        fields = {name: column[keep] for name, column in self.fields.items()}
+        return replace(self, **columns, fields=fields)
 
     def only_images(self, keep: Array) -> "Annotations":
         kept = self.only_boxes(keep[self.image])
@@ -72,7 +83,6 @@ class Annotations:
             sizes=self.sizes[keep],
             sources=[source for source, wanted in zip(self.sources, keep) if wanted],
             image=(np.cumsum(keep, dtype=np.int32) - 1)[kept.image],
-            outlines=self.outlines and self.outlines.only_images(keep),
         )
 
     def without_placeholders(self, unless_used: Sequence[int] = ()) -> "Annotations":
@@ -96,16 +106,17 @@ class Annotations:
             label=new_labels[boxes.label],
             label_names=list(itertools.compress(self.label_names, kept)),
             category_ids=self.category_ids and list(itertools.compress(self.category_ids, kept)),
-            outlines=self.outlines and self.outlines.only_classes(kept),
         )
 
 
 class AnnotationList:
     """Gathers annotations an image and a box at a time."""
 
-    def __init__(self, label_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, label_names: Sequence[str] | None = None, fields: Collection[str] = ()
+    ) -> None:
         """Without `label_names`, the classes are the names met, in alphabetical order."""
-        self.problems = Problems()
+        self.problems, self.fields = Problems(), FieldList(fields)
         self._declared = label_names
         self._labels: dict[str, int] = {}
         self._images: list[tuple[bytes, int | str, tuple[int, int], str]] = []
@@ -130,12 +141,13 @@ class AnnotationList:
         line: int,
         difficult: bool = False,
         crowd: bool = False,
-    ) -> None:
-        """`label` is a name, or a position in the declared names."""
+    ) -> int:
+        """Returns the box's row. `label` is a name, or a position in the declared names."""
         if isinstance(label, str):
             label = self._labels.setdefault(label, len(self._labels))
         self._corners.extend((xyxy[1], xyxy[0], xyxy[3], xyxy[2]))
         self._boxes.extend((image, label, line, difficult, crowd))
+        return self.n_boxes - 1
 
     def finish(self) -> Annotations:
         image, label, line, difficult, crowd = np.array(self._boxes, np.int32).reshape(-1, 5).T
@@ -156,4 +168,6 @@ class AnnotationList:
             line=line,
             label_names=names,
             problems=self.problems,
+            fields=self.fields.finish(len(image)),
+            available_fields=sorted(self.fields.available),
         )

@@ -12,7 +12,7 @@ from chainer_det.data import fingerprints
 from chainer_det.data.images import to_chw
 from chainer_det.data.validation.problems import Problem
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.instances import Instances
+from chainer_det.structures.instances import Column, Instances
 from chainer_det.structures.samples import SCORING_FIELDS, VOID, Record, Sample
 
 
@@ -38,6 +38,8 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
     label_names: tuple[str, ...]
     category_ids: Mapping[str, int | str] = {}  # By class name, where the format has its own.
     has_masks = False  # Even then, single images may have none.
+    fields: Mapping[str, Column] = {}  # The fields of its objects, each without any rows.
+    available_fields: frozenset[str] = frozenset()  # Those in its files, whether kept or not.
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

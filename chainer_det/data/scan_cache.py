@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ import PIL
 
 from chainer_det.data.annotations import Annotations
 from chainer_det.files import cache_folder, read_cache_entry, write_cache_entry
+from chainer_det.structures.instances import Field
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
@@ -43,12 +45,12 @@ def remembered(
     path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
     if entry := read_cache_entry(path, key):
         arrays: Any = dict(np.load(io.BytesIO(entry), allow_pickle=False))
-        found: Any = from_arrays(arrays, Annotations) if _STRUCTURE in arrays else arrays
+        found: Any = _unpacked(arrays) if _STRUCTURE in arrays else arrays
         return found
     result = scan()
     if max(states)[0] / 1e9 < started - SETTLING_SECONDS:
         content = io.BytesIO()
-        arrays = result if isinstance(result, dict) else to_arrays(result)
+        arrays = result if isinstance(result, dict) else _packed(result)
         np.savez(content, **arrays)
         write_cache_entry(path, key, content.getvalue())
     return result
@@ -70,6 +72,25 @@ def from_arrays(arrays: Arrays, kind: type[T], name: str = _STRUCTURE) -> T:
     """Undo `to_arrays`."""
     structure = json.loads(arrays[name].tobytes())
     return msgspec.convert(structure, kind, dec_hook=lambda _, key: arrays[key])
+
+
+def _packed(annotations: Annotations) -> Arrays:
+    """Stores each field, which is an array or a dataclass, under `<class>:<name>`."""
+    arrays = to_arrays(replace(annotations, fields={}))
+    for name, column in annotations.fields.items():
+        arrays |= to_arrays(column, f"{type(column).__name__}:{name}")
+    return arrays
+
+
+def _unpacked(arrays: Arrays) -> Annotations:
+    annotations = from_arrays(arrays, Annotations)
+    kinds: dict[str, type[Any]] = {kind.__name__: kind for kind in Field.__subclasses__()}
+    kinds["ndarray"] = np.ndarray
+    for key in arrays:
+        kind, _, name = key.partition(":")
+        if name.isidentifier():
+            annotations.fields[name] = from_arrays(arrays, kinds[kind], key)
+    return annotations
 
 
 def _states(files: Iterable[File]) -> list[tuple[int, int, int, int]]:

@@ -6,9 +6,10 @@ import numpy as np
 from chainer_det.config.kinds import Count, Natural
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.fingerprints import of_content
-from chainer_det.data.masks.outlines import covered_by
 from chainer_det.runtime.streams import stream
+from chainer_det.structures.affine import bounds_of
 from chainer_det.structures.boxes import Array, box_areas
+from chainer_det.structures.run_lengths import Patch
 from chainer_det.structures.samples import Record
 
 _SUBPIXEL_BITS = 4
@@ -59,7 +60,7 @@ class Shapes(DetectionDataset):
 
     def record(self, i: int) -> Record:
         outlines, label = self._layout(i)
-        bbox = np.array([_bounds(outline) for outline in outlines], np.float32)
+        bbox = np.array([bounds_of(outline) for outline in outlines], np.float32)
         return Record.of_plain_boxes(range(len(self))[i], (self.size, self.size), bbox, label)
 
     def pixels(self, i: int) -> Array:
@@ -87,8 +88,7 @@ class Shapes(DetectionDataset):
             return None
         mask = np.zeros((self.size, self.size), np.int16)
         for outline, label in zip(*self._layout(i)):
-            polygon = outline[:, ::-1].ravel().tolist()
-            mask[covered_by([polygon], (self.size, self.size))] = label + 1
+            Patch.of_polygons([outline], (self.size, self.size)).paint(mask, label + 1)
         return mask
 
     def fingerprints(self) -> Array:
@@ -114,11 +114,7 @@ class Shapes(DetectionDataset):
         return outlines, np.array(labels, np.int32)
 
 
-def _bounds(outline: Array) -> Array:
-    return np.concatenate([outline.min(axis=0), outline.max(axis=0)])
-
-
 def _covered_share(first: Array, second: Array) -> float:
-    boxes = np.stack([_bounds(first), _bounds(second)])
+    boxes = np.stack([bounds_of(first), bounds_of(second)])
     common = (boxes[:, 2:].min(axis=0) - boxes[:, :2].max(axis=0)).clip(0).prod()
     return common / box_areas(boxes).min()

@@ -16,7 +16,7 @@ from chainer_det.data.seen import SeenImages
 from chainer_det.data.separation import Guard, Separation, pool_of, separate, take
 from chainer_det.data.user_dataset import UserDataset, yields_boxes
 from chainer_det.data.validation.problems import N_EXAMPLES, OWN_KEY, Problem, Problems
-from chainer_det.data.views import Joined, WithUniqueIds, renamed
+from chainer_det.data.views import Joined, WithUniqueIds, fields_of_all, renamed
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.world import Alone, Communicator, on_main
 
@@ -186,11 +186,12 @@ def _join(
         if not label_names:
             raise UserError("data.train: the dataset has no boxes, so there are no classes")
     splits.label_names = tuple(label_names)
+    fields = fields_of_all(part for parts in sources.values() for part in parts)
     for name, parts in sources.items():
         if name != "train":
             for part in parts:
                 _match_classes(splits, name, part, rename, classes, key)
-        splits.datasets[name] = joined = Joined(parts, label_names, rename, key)
+        splits.datasets[name] = joined = Joined(parts, label_names, rename, key, fields)
         dropped = Counter(joined.dropped_classes())
         if dropped:
             examples = [f"{count} of {label}" for label, count in dropped.most_common(N_EXAMPLES)]

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.names import ClassKey, name_key
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.instances import Instances
+from chainer_det.structures.instances import Column, Instances
 from chainer_det.structures.samples import VOID, Record, Sample
 
 DROPPED = -1
@@ -20,7 +20,8 @@ DROPPED = -1
 class Joined(DetectionDataset):
     """Datasets one after another, with their classes matched by name to `label_names`.
 
-    `rename` applies first. Boxes of other classes are left out.
+    `rename` applies first. Boxes of other classes are left out. All objects get `fields`, which
+    are by default those of any part.
     """
 
     def __init__(
@@ -29,7 +30,10 @@ class Joined(DetectionDataset):
         label_names: Sequence[str],
         rename: Mapping[str, str | None] | None = None,
         key: ClassKey = name_key,
+        fields: Mapping[str, Column] | None = None,
     ) -> None:
+        self.fields = fields_of_all(parts) if fields is None else fields
+        self.available_fields = frozenset().union(*(part.available_fields for part in parts))
         self.label_names = tuple(label_names)
         self._parts, self.has_masks = parts, any(part.has_masks for part in parts)
         self._starts = [0, *itertools.accumulate(map(len, parts))]
@@ -52,7 +56,7 @@ class Joined(DetectionDataset):
     def record(self, i: int) -> Record:
         part, labels, index = self._find(i)
         record = part.record(index)
-        return record.with_instances(_with_labels(record.instances, labels))
+        return record.with_instances(self._adopted(record.instances, labels))
 
     def pixels(self, i: int) -> Array:
         part, _, index = self._find(i)
@@ -60,7 +64,7 @@ class Joined(DetectionDataset):
 
     def usable_instances(self, i: int) -> Instances:
         part, labels, index = self._find(i)
-        return _with_labels(part.usable_instances(index), labels)
+        return self._adopted(part.usable_instances(index), labels)
 
     def mask(self, i: int) -> Array | None:
         part, labels, index = self._find(i)
@@ -69,7 +73,7 @@ class Joined(DetectionDataset):
     def sample(self, i: int) -> Sample:
         part, labels, index = self._find(i)
         sample = part.sample(index)
-        instances, mask = _with_labels(sample.instances, labels), sample.class_mask
+        instances, mask = self._adopted(sample.instances, labels), sample.class_mask
         sample = replace(sample, instances=instances, class_mask=relabelled(mask, labels))
         return self._with_mask(sample)
 
@@ -83,6 +87,14 @@ class Joined(DetectionDataset):
     def fingerprints(self) -> Array:
         return np.concatenate([part.fingerprints() for part in self._parts])
 
+    def _adopted(self, instances: Instances, labels: Array) -> Instances:
+        """Gives a part's objects our labels and fields. `labels` has each old label's new one."""
+        label = labels[instances.label]
+        instances, is_kept = instances.replace(label=label), label != DROPPED
+        if self.fields:
+            instances = Instances.concat([Instances.empty(**self.fields), instances])
+        return instances if is_kept.all() else instances[is_kept]
+
     def _find(self, i: int) -> tuple[DetectionDataset, Array, int]:
         i = range(len(self))[i]
         number = bisect.bisect_right(self._starts, i) - 1
@@ -94,6 +106,7 @@ class Subset(DetectionDataset):
         self._whole, self._indices = whole, indices
         self.label_names, self.category_ids = whole.label_names, whole.category_ids
         self.has_masks = whole.has_masks
+        self.fields, self.available_fields = whole.fields, whole.available_fields
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -141,11 +154,9 @@ def renamed(
     return [by_key.get(key(name), name) for name in names]
 
 
-def _with_labels(instances: Instances, labels: Array) -> Instances:
-    """`labels` has each old label's new one, or DROPPED."""
-    label = labels[instances.label]
-    instances, is_kept = instances.replace(label=label), label != DROPPED
-    return instances if is_kept.all() else instances[is_kept]
+def fields_of_all(datasets: Iterable[DetectionDataset]) -> dict[str, Column]:
+    """Returns the fields that any of the datasets has, each without rows."""
+    return Instances.concat([Instances.empty(**dataset.fields) for dataset in datasets]).fields
 
 
 def relabelled(mask: Array | None, labels: Array) -> Array | None:

@@ -96,7 +96,7 @@ def _joined(pieces: Instances, windows: Array, objects: Instances, lowest: float
     """The objects that were found only in pieces. `windows` holds each piece's tile."""
     order = np.argsort(-pieces.score, kind="stable")[:_MAX_PIECES]
     pieces, windows = pieces[order], windows[order]
-    bbox, free, first_pieces = pieces.bbox.copy(), np.ones(len(pieces), bool), []
+    free, joined = np.ones(len(pieces), bool), [pieces[:0]]
     for i, (box, label, score) in enumerate(zip(pieces.bbox, pieces.label, pieces.score)):
         if not free[i]:
             continue
@@ -110,9 +110,8 @@ def _joined(pieces: Instances, windows: Array, objects: Instances, lowest: float
             matching = others[_agree(pieces.bbox, windows, member, others)]
             free[matching] = False
             group += matching.tolist()
-        bbox[i] = [*pieces.bbox[group, :2].min(axis=0), *pieces.bbox[group, 2:].max(axis=0)]
-        first_pieces.append(i)
-    return pieces.replace(bbox=bbox)[np.array(first_pieces, int)]
+        joined.append(pieces[group].merged())
+    return Instances.concat(joined)
 
 
 def _agree(bbox: Array, windows: Array, piece: int, others: Array) -> Array:

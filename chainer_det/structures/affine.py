@@ -1,5 +1,6 @@
 """Affine maps of an image's plane. A point is `(y, x)` in pixels, from the top left corner."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -43,6 +44,12 @@ class Affine:
     @classmethod
     def transpose(cls) -> Self:
         return cls(0, 1, 1, 0)
+
+    @classmethod
+    def rotation(cls, radians: float, centre: tuple[float, float]) -> Self:
+        """Turns about `centre`, clockwise on the screen."""
+        cos, sin, (y, x) = math.cos(radians), math.sin(radians), centre
+        return cls(cos, sin, -sin, cos, y - cos * y - sin * x, x + sin * y - cos * x)
 
     @property
     def matrix(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from chainer_det.structures.affine import Affine
+from chainer_det.structures.affine import Affine, bounds_of
 from chainer_det.structures.boxes import Array, Size, clip_boxes
 
 Index = Array | slice | Sequence[int]  # Selects rows: a mask, row numbers or a slice.
@@ -32,9 +32,26 @@ class Field(abc.ABC):
     @abc.abstractmethod
     def transformed(self, affine: Affine) -> Self: ...
 
+    @abc.abstractmethod
+    def tolist(self) -> list[Any]:
+        """Returns a JSON value for each row. A point is written as x, y."""
+
     def clipped(self, size: Size) -> Self:
         """Returns the field as it is seen in an image of `size`, with all of its rows."""
         return self
+
+    def merged(self) -> Self:
+        """Returns one row for an object of which the rows are pieces, the surest first."""
+        return self[:1]
+
+    def bounds(self) -> Array | None:
+        """Returns the objects' (R, 4) boxes if the field shows them, with NaN for blank rows."""
+        return None
+
+    @property
+    def can_mirror(self) -> bool:
+        """Whether the field is still right in a mirrored image."""
+        return True
 
 
 Column = Array | Field
@@ -56,8 +73,8 @@ class Instances:
                 raise ValueError(f"{name} has {len(column)} rows, but there are {len(bbox)} boxes")
 
     @classmethod
-    def empty(cls) -> Self:
-        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.int32))
+    def empty(cls, **fields: Column) -> Self:
+        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.int32), **fields)
 
     @classmethod
     def concat(cls, parts: Sequence["Instances"]) -> Self:
@@ -78,6 +95,10 @@ class Instances:
     def score(self) -> Array:
         """The (R,) confidences, which predictions have."""
         return self.fields["score"]
+
+    @property
+    def can_mirror(self) -> bool:
+        return all(c.can_mirror for c in self.fields.values() if isinstance(c, Field))
 
     def __len__(self) -> int:
         return len(self.bbox)
@@ -102,7 +123,12 @@ class Instances:
             name: column.transformed(affine) if isinstance(column, Field) else column
             for name, column in self.fields.items()
         }
-        return type(self)(affine.boxes(self.bbox), self.label, **fields)
+        bbox = affine.boxes(self.bbox)
+        if not affine.keeps_boxes_upright:  # The box around a turned box is too large.
+            for column in fields.values():
+                if isinstance(column, Field) and (bounds := column.bounds()) is not None:
+                    bbox = np.where(np.isnan(bounds), bbox, bounds).astype(np.float32)
+        return type(self)(bbox, self.label, **fields)
 
     def clipped(self, size: Size) -> Self:
         """Cuts the objects to an image of `size`, and drops those that lie outside it."""
@@ -113,6 +139,14 @@ class Instances:
         }
         clipped = type(self)(bbox, self.label, **fields)
         return clipped if has_area.all() else clipped[has_area]
+
+    def merged(self) -> Self:
+        """Joins the pieces of one object into one row. Plain arrays keep their first row."""
+        fields = {
+            name: column.merged() if isinstance(column, Field) else column[:1]
+            for name, column in self.fields.items()
+        }
+        return type(self)(bounds_of(self.bbox.reshape(1, -1, 2)), self.label[:1], **fields)
 
     def best(self, limit: int | None) -> Self:
         """Keeps the `limit` highest scores, in their present order."""

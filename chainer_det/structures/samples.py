@@ -77,7 +77,7 @@ class Sample:
 
 
 def _nothing_found() -> Instances:
-    return Instances.empty().replace(score=np.zeros(0, np.float32))
+    return Instances.empty(score=np.zeros(0, np.float32))
 
 
 @dataclass(frozen=True)

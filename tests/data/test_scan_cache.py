@@ -95,13 +95,15 @@ def test_outlines_and_names_that_are_no_utf8_come_back_from_the_cache(kind):
     blank_image(f"data/images/{name}.png")
     write(f"data/labels/{name}.txt", "0 0.1 0.1 0.9 0.1 0.9 0.9")
     time.sleep(0.02)
-    first = YOLO("data/data.yaml", masks=True)
+    options = {"masks": True, "fields": ["outlines", "corners", "keypoints"]}
+    first = YOLO("data/data.yaml", **options)
     with (
         mock.patch.object(yolo, "read_lines", side_effect=AssertionError),
         mock.patch.object(image_checks, "probe", side_effect=AssertionError),
     ):
-        second = YOLO("data/data.yaml", masks=True)
-    np.testing.assert_equal(vars(second._annotations.outlines), vars(first._annotations.outlines))
+        second = YOLO("data/data.yaml", **options)
+    for field in options["fields"]:
+        np.testing.assert_equal(*(vars(own.record(2).fields[field]) for own in (first, second)))
     assert second.record(2).id == name and second.mask(2).any()
 
 

@@ -19,14 +19,17 @@ _SHARE_NEAR_OBJECT = 0.7
 
 
 class RandomFlip(Augmentation):
-    """Mirrors the image half of the time, along each chosen direction."""
+    """Mirrors the image half of the time, along each chosen direction.
+
+    It does nothing to keypoints whose left and right pairs are unknown.
+    """
 
     def __init__(self, x_random: bool = True, y_random: bool = False) -> None:
         self.axes = [axis for axis, wanted in enumerate((y_random, x_random)) if wanted]
 
     def apply(self, scene: Scene, rng: np.random.Generator) -> None:
         for axis in self.axes:
-            if rng.random() < 0.5:
+            if rng.random() < 0.5 and scene.instances.can_mirror:
                 scene.flip(axis)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Unpack
@@ -10,8 +11,9 @@ import msgspec
 import numpy as np
 
 from chainer_det.config.kinds import InputPath
-from chainer_det.data.annotated import AnnotatedImages, Options
+from chainer_det.data.annotated import AnnotatedImages, Options, fields_to_read
 from chainer_det.data.annotations import Annotations
+from chainer_det.data.fields import FieldList
 from chainer_det.data.formats.coco_boxes import (
     Annotation,
     Id,
@@ -21,17 +23,19 @@ from chainer_det.data.formats.coco_boxes import (
     read_box,
 )
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, require_folder
+from chainer_det.data.formats.parsing.geometry import ROTATED
 from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.formats.parsing.numbers import optional_number
-from chainer_det.data.masks.outlines import OutlineList
 from chainer_det.data.names import Placeholders, tidy
 from chainer_det.data.validation.cleaning import EMPTY, SIZE_ZERO
 from chainer_det.data.validation.problems import ErrorList, Problems, advising_encoding, setting
 from chainer_det.errors import UserError
+from chainer_det.structures.keypoints import HIDDEN, UNLABELLED, VISIBLE
 
 BoxFormat = Literal["xywh", "xyxy"]
 CrowdMasks = Literal["auto", "crowds", "objects"]
 
+_NONZERO = re.compile(rb"[1-9]")
 _CVAT_LICENCES = [{"name": "", "id": 0, "url": ""}]
 
 
@@ -47,6 +51,7 @@ class _Category(msgspec.Struct):
     id: Id
     name: str | int | float
     supercategory: object = None
+    keypoints: object = None  # Their names.
 
 
 class _File(msgspec.Struct):
@@ -82,7 +87,7 @@ class COCO(AnnotatedImages):
         folder = ImageFolder(require_folder(images or path.parent))
         with advising_encoding():
             file = parse_json(path, encoding, _File, "COCO detection annotations")
-        table = _to_annotations(file, path, folder, box_format, options.get("masks") is True)
+        table = _to_annotations(file, path, folder, box_format, FieldList(fields_to_read(options)))
         _settle_crowd_masks(table, file, path, crowd_masks)
         if placeholders == "drop":
             table = table.without_placeholders(_project_row(file, table))
@@ -132,7 +137,7 @@ def _project_row(file: _File, table: Annotations) -> list[int]:
 
 
 def _to_annotations(
-    file: _File, path: Path, folder: ImageFolder, box_format: BoxFormat | None, masks: bool
+    file: _File, path: Path, folder: ImageFolder, box_format: BoxFormat | None, fields: FieldList
 ) -> Annotations:
     images, problems = file.images, Problems()
     if file.annotations is None:
@@ -140,8 +145,8 @@ def _to_annotations(
     elif file.annotations and file.categories is None:
         raise UserError(f"{path}: has annotations, but is missing required field `categories`")
     entries, listed = file.annotations or [], file.categories or []
-    line, values = _read_boxes(entries, path, box_format, problems)
-    kept = [entries[i] for i in line.tolist()]
+    line, values = _read_boxes(entries, path, box_format, problems, fields)
+    kept = entries if len(line) == len(entries) else [entries[i] for i in line.tolist()]
     image = _positions(path, "image", [i.id for i in images], [e.image_id for e in kept], line)
     label = _positions(
         path, "category", [c.id for c in listed], [e.category_id for e in kept], line
@@ -176,16 +181,62 @@ def _to_annotations(
         corners_written=box_format == "xyxy",
         other_readings={"sizes": setting("box_format", "xywh")},
     )
-    if masks:
-        outlines = OutlineList()
-        for entry in kept:
-            outlines.add(entry.segmentation)
-        table.outlines = outlines.finish(image, table.label, table.bbox, line)
+    _add_outlines(fields, entries)
+    if "keypoints" in fields.wanted:
+        fields.name_keypoints(name for category in listed for name in _keypoint_names(category))
+        for row, own in zip(line.tolist(), label.tolist()):
+            _add_keypoints(fields, row, entries[row], listed[own], f"{path}: annotations[{row}]")
+    else:
+        # Without names in the categories, only the first entries are looked at.
+        some = entries if any(map(_keypoint_names, listed)) else entries[:1000]
+        if any(_NONZERO.search(entry.keypoints) for entry in some):
+            fields.available.add("keypoints")
+    table.fields = {name: column[line] for name, column in fields.finish(len(entries)).items()}
+    table.available_fields = sorted(fields.available)
     return table
 
 
+def _add_outlines(fields: FieldList, entries: list[Annotation]) -> None:
+    for line, entry in enumerate(entries):
+        if len(entry.segmentation) > 4 and _NONZERO.search(entry.segmentation):
+            fields.add_outline(line, entry.segmentation)
+            if "outlines" not in fields.wanted:
+                return
+
+
+def _add_keypoints(
+    fields: FieldList, line: int, entry: Annotation, category: _Category, where: str
+) -> None:
+    """Points are matched by name between categories. Those without names get numbers."""
+    try:
+        values = msgspec.json.decode(entry.keypoints, type=list[float] | None, strict=False) or []
+    except ValueError as error:
+        raise UserError(f"{where}.keypoints: expected a list of numbers: {error}") from error
+    if not values:
+        return
+    names = _keypoint_names(category) or list(map(str, range(len(values) // 3)))
+    if len(values) != 3 * len(set(names)):
+        raise UserError(
+            f"{where}.keypoints: expected x, y and a visibility for each of the "
+            f"{len(set(names))} points of {category.name!r}, but got {len(values)} numbers"
+        )
+    if not set(values[2::3]) <= {UNLABELLED, HIDDEN, VISIBLE}:
+        raise UserError(f"{where}.keypoints: a visibility is not 0, 1 or 2")
+    fields.add_keypoints(
+        line, dict(zip(names, zip(values[::3], values[1::3], map(int, values[2::3]))))
+    )
+
+
+def _keypoint_names(category: _Category) -> list[str]:
+    return list(map(str, category.keypoints)) if isinstance(category.keypoints, list) else []
+
+
 def _read_boxes(
-    entries: list[Annotation], path: Path, box_format: BoxFormat | None, problems: Problems
+    entries: list[Annotation],
+    path: Path,
+    box_format: BoxFormat | None,
+    problems: Problems,
+    fields: FieldList,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the usable entries, and for each its corners, area and two flags."""
     is_xyxy, errors = box_format == "xyxy" if box_format else None, ErrorList()
@@ -202,7 +253,14 @@ def _read_boxes(
             elif entry.image_id is None or entry.category_id is None:
                 problems.add("boxes without an image_id or a category_id dropped", [where])
             else:
-                values[line], usable[line] = (*box.corners, *box[1:]), True
+                values[line], usable[line] = (
+                    (*box.corners, box.area, box.difficult, box.crowd),
+                    True,
+                )
+                if box.turned:
+                    fields.add_corners(line, box.turned, bool(box.degrees))
+                if box.degrees and "corners" not in fields.wanted:
+                    problems.add(ROTATED, [where])
     errors.raise_any()
     if entries and not usable.any():
         raise UserError(f"{path}: no annotation has a `bbox` and a `category_id`")

@@ -10,11 +10,11 @@ import numpy as np
 
 from chainer_det.data.formats.parsing.geometry import (
     ANGLE_IGNORED,
-    ROTATED,
     SCORED,
-    Corners,
+    XYXY,
     around_points,
     around_rotated,
+    turned_box,
 )
 from chainer_det.data.formats.parsing.numbers import (
     CROWD_NAMES,
@@ -24,14 +24,17 @@ from chainer_det.data.formats.parsing.numbers import (
     optional_number,
     plain_name,
 )
-from chainer_det.data.masks.outlines import RunLengths, Segmentation
 from chainer_det.data.validation.problems import Problems, setting
 from chainer_det.errors import UserError
+from chainer_det.structures.run_lengths import RunLengths
 
 Id = int | str
 
 _NULL = msgspec.Raw(b"null")
 _XYXY, _XYWH = 0, 1  # Detectron2's values of `bbox_mode`.
+
+
+_CocoShape = list[list[float] | float] | RunLengths | None
 
 
 class Annotation(msgspec.Struct, gc=False):
@@ -40,6 +43,7 @@ class Annotation(msgspec.Struct, gc=False):
     bbox: tuple[float | None, ...] | str | None = None
     # Polygons are most of a file, so they are parsed only where there is no box.
     segmentation: msgspec.Raw = _NULL
+    keypoints: msgspec.Raw = _NULL
     area: object = None
     iscrowd: object = None
     is_crowd: object = None
@@ -53,10 +57,12 @@ class Annotation(msgspec.Struct, gc=False):
 
 
 class Box(NamedTuple):
-    corners: Corners
+    corners: XYXY
     area: float  # NaN if the file gives none.
     difficult: bool
     crowd: bool
+    turned: list[float] | None  # Its four corners, if the file gives a rotation.
+    degrees: float
 
 
 def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Problems) -> Box | None:
@@ -72,11 +78,13 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Prob
     )
     crowd = _is_set(entry.iscrowd, where, "iscrowd") or _is_set(entry.is_crowd, where, "is_crowd")
     has_angle = optional_number(entry.rotation) or optional_number(entry.angle)
+    turned, degrees = None, 0.0
     for key, value in entry.attributes.items() if isinstance(entry.attributes, dict) else ():
         name = plain_name(key)
-        if name == "rotation" and (degrees := optional_number(value)):  # CVAT's.
-            corners = around_rotated(corners, math.radians(degrees))
-            problems.add(ROTATED, [where])
+        if name == "rotation":  # CVAT's.
+            degrees = optional_number(value)
+            turned = turned_box(corners, math.radians(degrees))
+            corners = around_rotated(corners, math.radians(degrees)) if degrees else corners
         elif name == "angle":
             has_angle = has_angle or optional_number(value)
         elif name in DIFFICULT_NAMES:
@@ -87,7 +95,7 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Prob
         problems.add(ANGLE_IGNORED, [where])
     if 0 < optional_number(entry.score) < 1:
         problems.add(SCORED, [where])
-    return Box(corners, optional_number(entry.area) or math.nan, difficult, crowd)
+    return Box(corners, optional_number(entry.area) or math.nan, difficult, crowd, turned, degrees)
 
 
 def may_be_brush_mask(entry: Annotation) -> bool:
@@ -100,7 +108,7 @@ def may_be_brush_mask(entry: Annotation) -> bool:
 
 def plain_boxes(entries: list[Annotation]) -> np.ndarray:
     """The corners and the area of each entry that `is_plain`, as `read_box` would give them."""
-    numbers = itertools.chain.from_iterable(cast(Corners, entry.bbox) for entry in entries)
+    numbers = itertools.chain.from_iterable(cast(XYXY, entry.bbox) for entry in entries)
     corners = np.fromiter(numbers, float, 4 * len(entries)).reshape(-1, 4)
     corners[:, 2:] += corners[:, :2]
     area = np.fromiter((entry.area or 0 for entry in entries), float, len(entries))
@@ -127,7 +135,7 @@ def _is_set(value: object, where: str, what: str) -> bool:
     return flag(value, where, what) if isinstance(value, str) else bool(value)
 
 
-def _written_corners(entry: Annotation, is_xyxy: bool | None, where: str) -> Corners | None:
+def _written_corners(entry: Annotation, is_xyxy: bool | None, where: str) -> XYXY | None:
     written = entry.bbox or ()
     values = number_list(written, where, "bbox") if isinstance(written, str) else written
     numbers = [value for value in values if value is not None]
@@ -150,9 +158,9 @@ def _written_corners(entry: Annotation, is_xyxy: bool | None, where: str) -> Cor
     return (x, y, a, b) if is_xyxy else (x, y, x + a, y + b)
 
 
-def _around_segmentation(raw: msgspec.Raw, where: str) -> Corners | None:
+def _around_segmentation(raw: msgspec.Raw, where: str) -> XYXY | None:
     try:
-        shape = msgspec.json.decode(raw, type=Segmentation)
+        shape = msgspec.json.decode(raw, type=_CocoShape)
         if isinstance(shape, RunLengths):
             mask = {"size": list(shape.size), "counts": shape.counts}
             x, y, width, height = map(float, hotcoco.mask.toBbox(mask))

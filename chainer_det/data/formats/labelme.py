@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import math
 import os
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Literal, Unpack
 
 import chainer
 import msgspec
+import numpy as np
+from PIL import Image
 
 from chainer_det.config.kinds import InputPath
-from chainer_det.data.annotated import AnnotatedImages, Options
+from chainer_det.data.annotated import AnnotatedImages, Options, fields_to_read
 from chainer_det.data.annotations import AnnotationList
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
@@ -21,15 +24,19 @@ from chainer_det.data.formats.parsing.finding_files import (
     require_folder,
     without_image_suffix,
 )
-from chainer_det.data.formats.parsing.geometry import SCORED
+from chainer_det.data.formats.parsing.geometry import SCORED, around_points, ellipse, turned_box
 from chainer_det.data.formats.parsing.json_file import parse_json
 from chainer_det.data.formats.parsing.numbers import image_side, optional_number
-from chainer_det.data.formats.parsing.shapes import Shape, add_shapes
+from chainer_det.data.formats.parsing.shapes import Outline, Shape, add_shapes, owner_of
 from chainer_det.data.images import has_common_suffix
 from chainer_det.data.validation.problems import ErrorList, advising_encoding
 from chainer_det.errors import UserError
 from chainer_det.files import cached_copy
 from chainer_det.runtime.progress import progress
+from chainer_det.structures.keypoints import VISIBLE
+from chainer_det.structures.outlines import FAR
+from chainer_det.structures.run_lengths import Patch
+from chainer_det.structures.samples import VOID
 
 # The shapes that have an area, each with its fewest points. `rotation` is X-AnyLabeling's.
 _N_POINTS = {
@@ -40,7 +47,7 @@ _N_POINTS = {
     "oriented_rectangle": 4,
     "rotation": 4,
 }
-_NO_CLASS = ("__ignore__", "_background_")
+_NO_CLASS = {"__ignore__": VOID, "_background_": 0}  # With their values in a class mask.
 
 
 class _Shape(msgspec.Struct):
@@ -51,6 +58,7 @@ class _Shape(msgspec.Struct):
     flags: dict[str, object] | None = None
     difficult: bool | None = None
     score: object = None
+    mask: object = None  # A PNG file in base64.
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -62,7 +70,7 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 class LabelMe(AnnotatedImages):
-    """LabelMe's JSON files, in `root` and below. Each shape that has an area becomes a box.
+    """LabelMe's JSON files, in `root` and below. Each shape that has an area is an object.
 
     `images` is where to look for an image that is not where its JSON file says.
     `mask_corners` says whether a mask's second corner is its last pixel, as LabelMe has it.
@@ -82,7 +90,8 @@ class LabelMe(AnnotatedImages):
         by_stem: dict[str, list[str]] = {}
         for file in sorted(beside.files, key=lambda file: not has_common_suffix(file)):
             by_stem.setdefault(without_image_suffix(file), []).append(os.path.join(root, file))
-        gathered, errors = AnnotationList(), ErrorList()
+        gathered, errors = AnnotationList(fields=fields_to_read(options)), ErrorList()
+        mask_shapes: dict[str, list[tuple[int, str]]] = {}
         described: dict[str, Path] = {}
         for name in progress(files_under(root, (".json",)), "Reading"):
             with errors.collecting():
@@ -99,6 +108,8 @@ class LabelMe(AnnotatedImages):
                 image = gathered.add_image(file, id, path, (height, width))
                 shapes = _shapes(content, path, gathered, mask_corners == "inclusive")
                 add_shapes(gathered, image, shapes)
+                if options.get("masks") is True:
+                    mask_shapes[str(path)] = _mask_shapes(content, path)
         errors.raise_any()
         if not described:
             raise UserError(f"{root}: holds no JSON file of LabelMe")
@@ -108,6 +119,7 @@ class LabelMe(AnnotatedImages):
         gathered.problems.add("images without a JSON file left out", unlabelled, len(unlabelled))
         annotations = gathered.finish()
         annotations.line_format = "{source}: shapes[{line}]"
+        annotations.mask_shapes = mask_shapes
         super().__init__(annotations, **options)
 
 
@@ -151,11 +163,13 @@ def _unpack_image(path: Path, encoded: str, name: str) -> str:
 
 
 def _shapes(content: _File, path: Path, gathered: AnnotationList, inclusive: bool) -> list[Shape]:
-    shapes = []
+    shapes, keypoints = [], []
     for line, shape in enumerate(content.shapes or ()):
         where, kind = f"{path}: shapes[{line}]", shape.shape_type or "polygon"
         points = shape.points
-        if kind not in _N_POINTS:
+        if kind == "point" and points:
+            keypoints.append((shape, where))
+        elif kind not in _N_POINTS:
             gathered.problems.add(f"shapes of the type {kind[:40]} left out", [where])
         elif shape.label in _NO_CLASS:
             gathered.problems.add(f"shapes labelled {shape.label} left out", [where])
@@ -173,7 +187,75 @@ def _shapes(content: _File, path: Path, gathered: AnnotationList, inclusive: boo
             flags = {name: str(value) for name, value in (shape.flags or {}).items()}
             if shape.difficult:
                 flags["difficult"] = "1"
-            group = shape.group_id if kind in ("polygon", "mask") else None
-            coordinates = [value for point in points for value in point]
-            shapes.append(Shape(str(shape.label), coordinates, flags, group, line, where))
+            flat = [value for point in points for value in point]
+            is_turned = kind in ("oriented_rectangle", "rotation")
+            upright = turned_box(around_points(flat), 0) if kind == "rectangle" else None
+            shapes.append(
+                Shape(
+                    str(shape.label),
+                    flat,
+                    flags,
+                    line,
+                    where,
+                    shape.group_id,
+                    is_part=kind in ("polygon", "mask"),
+                    outline=_outline(shape, where, "outlines" in gathered.fields.wanted),
+                    corners=flat[:8] if is_turned else upright,
+                    is_turned=is_turned,
+                )
+            )
+    for shape, where in sorted(keypoints, key=lambda pair: str(pair[0].label)):
+        _add_keypoint(shapes, shape, where, gathered)
     return shapes
+
+
+def _add_keypoint(shapes: list[Shape], point: _Shape, where: str, gathered: AnnotationList) -> None:
+    """Gives a point to the object that has its `group_id`."""
+    owner, name = owner_of(point.group_id, shapes), str(point.label)
+    if owner is not None:
+        gathered.fields.available.add("keypoints")
+    if "keypoints" not in gathered.fields.wanted:
+        gathered.problems.add("shapes of the type point left out", [where])
+    elif owner is None:
+        gathered.problems.add("points left out, as no single object has their group_id", [where])
+    elif name in shapes[owner].keypoints:
+        raise UserError(f"{where}: the group {point.group_id} has two points named {name!r}")
+    else:
+        points = {**shapes[owner].keypoints, name: (*point.points[0], VISIBLE)}
+        shapes[owner] = shapes[owner]._replace(keypoints=points)
+
+
+def _outline(shape: _Shape, where: str, decodes_masks: bool) -> Outline | None:
+    """Returns None for a rectangle, which does not say which of its pixels are the object's."""
+    kind, points = shape.shape_type or "polygon", shape.points
+    if kind == "polygon":
+        return [value for point in points for value in point]
+    if kind == "circle":
+        radius = math.dist(points[0], points[1])
+        return ellipse(*points[0], radius, radius)
+    if kind != "mask":
+        return None
+    if not decodes_masks:
+        return []
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(str(shape.mask))), formats=["PNG"]) as image:
+            pixels = np.asarray(image.convert("L")) > 0
+        left, top = (math.floor(min(values)) for values in zip(*points))
+    except (ValueError, OverflowError, OSError, Image.DecompressionBombError) as error:
+        raise UserError(f"{where}: `mask` is not a PNG file in base64") from error
+    return Patch(top, left, pixels).run_lengths()
+
+
+def _mask_shapes(content: _File, path: Path) -> list[tuple[int, str]]:
+    """Returns the regions that are no objects, but are void or background in a class mask."""
+    found = []
+    for line, shape in enumerate(content.shapes or ()):
+        n_points = _N_POINTS.get(shape.shape_type or "polygon", math.inf)
+        if shape.label in _NO_CLASS and len(shape.points) >= n_points:
+            where, flat = f"{path}: shapes[{line}]", [v for point in shape.points for v in point]
+            if not all(abs(value) < FAR for value in flat):
+                raise UserError(f"{where}: the shape lies far outside the image")
+            rectangle = flat if len(flat) > 4 else turned_box(around_points(flat), 0)
+            text = msgspec.json.encode(_outline(shape, where, True) or rectangle).decode()
+            found.append((_NO_CLASS[str(shape.label)], text))
+    return found

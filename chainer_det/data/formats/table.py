@@ -15,7 +15,7 @@ from chainer_det.data.formats.parsing.geometry import (
     ANGLE_IGNORED,
     ROTATED,
     SCORED,
-    Corners,
+    XYXY,
     around_points,
     around_rotated,
 )
@@ -166,7 +166,7 @@ class _Table:
             flag(row.get("crowd", ""), where, "crowd"),
         )
 
-    def _corners(self, row: dict[str, str], cells: list[str], where: str) -> Corners | None:
+    def _corners(self, row: dict[str, str], cells: list[str], where: str) -> XYXY | None:
         """None for a row of blanks or zeros, which marks an image without objects."""
         if all(row[role].lower() in NO_VALUE for role in self.form):
             return None
@@ -189,7 +189,7 @@ class _Table:
             x, y = x - a / 2, y - b / 2
         return (x, y, x + a, y + b) if self.has_sizes else (x, y, a, b)
 
-    def _rotate(self, corners: Corners, row: dict[str, str], where: str) -> Corners:
+    def _rotate(self, corners: XYXY, row: dict[str, str], where: str) -> XYXY:
         degrees, radians = (
             0 if row.get(role, "").lower() in NO_VALUE else self._number(row[role], where, role)
             for role in ("degrees", "radians")

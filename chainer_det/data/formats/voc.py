@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from chainer_det.config.kinds import InputPath
-from chainer_det.data.annotated import AnnotatedImages, Options
+from chainer_det.data.annotated import AnnotatedImages, Options, fields_to_read
 from chainer_det.data.annotations import AnnotationList, Annotations
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
@@ -23,10 +23,11 @@ from chainer_det.data.formats.parsing.geometry import (
     ANGLE_IGNORED,
     ROTATED,
     SCORED,
-    Corners,
+    XYXY,
     around_centre,
     around_points,
     around_rotated,
+    turned_box,
 )
 from chainer_det.data.formats.parsing.numbers import (
     CROWD_NAMES,
@@ -78,11 +79,12 @@ class VOC(AnnotatedImages):
         if not names:
             raise UserError(f"{xml_folder}: holds no XML file")
 
+        fields = sorted(fields_to_read(options))
         annotations = remembered(
             ("VOC", xml_folder, image_folder.folder, split_list),
             [*(f"{xml_folder}/{name}" for name in names), *filter(None, [split_list])],
-            (encoding, image_folder.files),
-            lambda: _read_all(xml_folder, names, split_list, image_folder, encoding),
+            (encoding, image_folder.files, fields),
+            lambda: _read_all(xml_folder, names, split_list, image_folder, encoding, fields),
         )
         if placeholders == "drop":
             annotations = annotations.without_placeholders()
@@ -111,8 +113,9 @@ def _read_all(
     split_list: Path | None,
     image_folder: ImageFolder,
     encoding: str | None,
+    fields: list[str],
 ) -> Annotations:
-    gathered, errors = AnnotationList(), ErrorList()
+    gathered, errors = AnnotationList(fields=fields), ErrorList()
     described: dict[str, Path] = {}
     for name in progress(_listed(split_list, names, encoding) if split_list else names, "Reading"):
         with errors.collecting():
@@ -240,16 +243,29 @@ def _add_objects(gathered: AnnotationList, image: int, path: Path, tree: Element
             problems.add(SCORED, [where])
         degrees = optional_number(attributes.get("rotation"))
         for box in boxes:
-            corners = _corners(box, f"{path}:{box.line}", problems)
+            corners, radians = _corners(box, f"{path}:{box.line}")
             # `predict` says so. Elsewhere 1 is subtracted from the maxima too, as in ChainerCV.
             if tree.text_of("maxima") == "inclusive":
                 corners = (corners[0], corners[1], corners[2] + 1, corners[3] + 1)
-            if degrees:
-                corners = around_rotated(corners, math.radians(degrees))
-                problems.add(ROTATED, [where])
-            elif box.tag == "bndbox" and _has_angle(element, box, attributes):
+            radians += math.radians(degrees)
+            is_unclear = (
+                not radians and box.tag == "bndbox" and _has_angle(element, box, attributes)
+            )
+            if is_unclear:
                 problems.add(ANGLE_IGNORED, [where])
-            gathered.add_box(image, corners, name, box.line, difficult, crowd)
+            elif radians and "corners" not in gathered.fields.wanted:
+                problems.add(ROTATED, [where])
+            upright = around_rotated(corners, radians) if radians else corners
+            row = gathered.add_box(image, upright, name, box.line, difficult, crowd)
+            # Roboflow writes a <polygon> beside the <bndbox>.
+            drawn = element.first("polygon") if box.tag == "bndbox" and len(boxes) == 1 else None
+            if _point_numbers(drawn or box):
+                is_wanted = "outlines" in gathered.fields.wanted
+                gathered.fields.add_outline(
+                    row, [_points(drawn or box, where) if is_wanted else []]
+                )
+            elif not is_unclear and (radians or "corners" in gathered.fields.wanted):
+                gathered.fields.add_corners(row, turned_box(corners, radians), bool(radians))
 
 
 def _cvat_attributes(element: Element) -> dict[str, str]:
@@ -263,15 +279,28 @@ def _has_angle(element: Element, box: Element, attributes: dict[str, str]) -> bo
     return any(map(optional_number, texts))
 
 
-def _corners(box: Element, where: str, problems: Problems) -> Corners:
+def _corners(box: Element, where: str) -> tuple[XYXY, float]:
+    """Returns the box before it is turned, and its angle in radians."""
+
     def read(tag: str) -> float:
         return number(box.text_of(tag), where, f"<{tag}>")
 
-    if box.tag == "robndbox":  # roLabelImg's, with the angle in radians.
-        problems.add(ROTATED, [where], int(read("angle") != 0))
-        return around_rotated(around_centre(*map(read, ("cx", "cy", "w", "h"))), read("angle"))
-    points = [child.tag[1:] for child in box.children if re.fullmatch(r"x\d+", child.tag)]
-    if len(points) > 2 and not box.first("xmin"):
-        return around_points([read(axis + point) for point in points for axis in "xy"])
+    if box.tag == "robndbox":  # roLabelImg's.
+        return around_centre(*map(read, ("cx", "cy", "w", "h"))), read("angle")
+    if not box.first("xmin") and _point_numbers(box):
+        return around_points(_points(box, where)), 0
     left, top, right, bottom = map(read, _CORNERS)
-    return left, top, right, bottom
+    return (left, top, right, bottom), 0
+
+
+def _point_numbers(shape: Element) -> list[str]:
+    """Returns the numbers of the tags <x1>, <x2> and so on, if there are enough for a polygon."""
+    found = [
+        tag[1:] for child in shape.children if (tag := child.tag)[1:].isdecimal() and tag[0] == "x"
+    ]
+    return found if len(found) > 2 else []
+
+
+def _points(shape: Element, where: str) -> list[float]:
+    tags = (axis + point for point in _point_numbers(shape) for axis in "xy")
+    return [number(shape.text_of(tag), where, f"<{tag}>") for tag in tags]

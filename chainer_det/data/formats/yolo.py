@@ -7,11 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
-import msgspec
-
 from chainer_det.config.kinds import InputPath
-from chainer_det.data.annotated import AnnotatedImages, Options
+from chainer_det.data.annotated import AnnotatedImages, Options, fields_to_read
 from chainer_det.data.annotations import AnnotationList, Annotations
+from chainer_det.data.fields import Keypoint
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     child,
@@ -19,7 +18,7 @@ from chainer_det.data.formats.parsing.finding_files import (
     fold,
     read_lines,
 )
-from chainer_det.data.formats.parsing.geometry import Corners, around_centre, around_points
+from chainer_det.data.formats.parsing.geometry import XYXY, around_centre, around_points
 from chainer_det.data.formats.parsing.numbers import number
 from chainer_det.data.formats.yolo_description import (
     CLASS_LISTS,
@@ -28,14 +27,15 @@ from chainer_det.data.formats.yolo_description import (
     VALIDATION,
     ClassLists,
     Description,
+    KeypointShape,
 )
 from chainer_det.data.images import SUFFIXES, has_common_suffix, is_image_name
-from chainer_det.data.masks.outlines import OutlineList
 from chainer_det.data.names import Placeholders
 from chainer_det.data.scan_cache import remembered
 from chainer_det.data.validation.problems import ErrorList, Problems
 from chainer_det.errors import UserError, listing
 from chainer_det.runtime.progress import progress
+from chainer_det.structures.keypoints import HIDDEN, UNLABELLED, VISIBLE
 
 _ORPHANS = "these label files have no image; add them, or set data.skip_bad_images=true"
 
@@ -71,13 +71,15 @@ class YOLO(AnnotatedImages):
         candidates = labels.candidates()
         folders = map(Path, sorted({os.path.dirname(file) for file in candidates}))
         names, numbering = _number_classes(description, folders, class_lists)
-        gathered = AnnotationList(names)
-        gathered.problems = problems
+        gathered = AnnotationList(names, fields_to_read(options))
+        gathered.problems, keypoints = problems, None
+        if description.has_keypoints and "keypoints" in gathered.fields.wanted:
+            keypoints = description.keypoints()
+            gathered.fields.name_keypoints(keypoints.names, keypoints.mirrored)
 
         def read() -> Annotations:
             files = _without_strays(listed, labels, problems)
-            outlines = OutlineList() if options.get("masks") is True else None
-            rows = _LabelRows(gathered, numbering, description.has_keypoints, outlines)
+            rows = _LabelRows(gathered, numbering, description.has_keypoints, keypoints)
             for file, id in zip(progress(files, "Reading"), _unique_ids(files)):
                 with errors.collecting():
                     label_file = labels.find(file)
@@ -98,7 +100,8 @@ class YOLO(AnnotatedImages):
             problems.add("label files without an image skipped", orphans, len(orphans))
             return rows.finish()
 
-        settings = (listed, entries, names, numbering, description.has_keypoints, options, problems)
+        pose = description.has_keypoints, keypoints
+        settings = (listed, entries, names, numbering, pose, options, problems)
         annotations = remembered(("YOLO", path, split, images), candidates, settings, read)
         if placeholders == "drop":
             annotations = annotations.without_placeholders()
@@ -263,7 +266,7 @@ class _MaybeTracked(NamedTuple):
     """A row that is a triangle, or a box with a confidence and a track id."""
 
     box: int
-    corners: Corners
+    corners: XYXY
     track_id: float
     where: str
 
@@ -276,11 +279,12 @@ class _LabelRows:
         gathered: AnnotationList,
         numbering: Mapping[str, list[int]],
         has_keypoints: bool,
-        outlines: OutlineList | None,
+        keypoints: KeypointShape | None,
     ) -> None:
         self._gathered, self._numbering, self._has_keypoints = gathered, numbering, has_keypoints
         self._maybe_tracked: list[_MaybeTracked] = []
-        self._has_polygons, self._outlines = False, outlines
+        self._has_polygons, self._keypoints = False, keypoints
+        self._has_other_polygons = False  # Than those of four corners, which are turned boxes.
 
     def add(self, image: int, path: str) -> None:
         labels = self._numbering[os.path.dirname(path)]
@@ -289,16 +293,25 @@ class _LabelRows:
                 where, fields = f"{path}:{line}", text.split()
                 # Keypoints follow the box, and would pass for a polygon's corners.
                 shape = fields[1:5] if self._has_keypoints else fields[1:]
-                corners = self._corners(shape, where)
-                self._gathered.add_box(image, corners, _label(fields[0], labels, where), line)
-                if self._outlines:  # The four numbers of a box count as no polygon.
-                    points = [number(field, where, "a coordinate") for field in shape]
-                    self._outlines.add(msgspec.json.encode(points))
+                values = self._values(shape, where)
+                box = around_centre(*values) if len(values) == 4 else around_points(values)
+                row = self._gathered.add_box(image, box, _label(fields[0], labels, where), line)
+                if len(values) > 4:
+                    self._gathered.fields.add_outline(row, [values])
+                if len(values) == 8:
+                    self._gathered.fields.add_corners(row, values)
+                if self._keypoints and fields[5:]:
+                    points = _keypoints(fields[5:], self._keypoints, where)
+                    self._gathered.fields.add_keypoints(row, points)
 
     def finish(self) -> Annotations:
         """Rows of seven values are a tracker's boxes if the dataset has no other polygon."""
         annotations = self._gathered.finish()
         annotations.normalized = True
+        if self._has_keypoints:
+            annotations.available_fields = ["keypoints"]
+        elif self._has_other_polygons or not self._has_polygons:
+            annotations.available_fields = ["outlines"] if self._has_polygons else []
         for box, (left, top, right, bottom), track_id, where in self._maybe_tracked:
             if self._has_polygons:
                 _require_shares([track_id], where)
@@ -306,15 +319,13 @@ class _LabelRows:
                 annotations.bbox[box] = top, left, bottom, right
                 kind = "rows read as a box with a confidence and a track id, not as a triangle"
                 annotations.problems.add(kind, [where])
-        if self._outlines:
-            if self._maybe_tracked and not self._has_polygons:
-                where = self._maybe_tracked[0].where
-                raise UserError(f"{where}: `masks` is on, but these rows look like tracked boxes")
-            columns = annotations.image, annotations.label, annotations.bbox, annotations.line
-            annotations.outlines = self._outlines.finish(*columns, normalized=True)
+        if "outlines" in annotations.fields and self._maybe_tracked and not self._has_polygons:
+            where = self._maybe_tracked[0].where
+            raise UserError(f"{where}: polygons are needed, but these rows look like tracked boxes")
         return annotations
 
-    def _corners(self, fields: list[str], where: str) -> Corners:
+    def _values(self, fields: list[str], where: str) -> list[float]:
+        """Returns the four numbers of a box, or the corners of a polygon."""
         if len(fields) < 4 or len(fields) % 2:
             hint = "; is the last a confidence, a track id or an angle?" if len(fields) > 4 else ""
             raise UserError(
@@ -326,12 +337,31 @@ class _LabelRows:
             _require_shares(values[:5], where)
             box = around_centre(*values[:4])
             self._maybe_tracked.append(_MaybeTracked(self._gathered.n_boxes, box, values[5], where))
-            return around_points(values)
+            self._has_other_polygons = True
+            return values
         _require_shares(values, where)
-        if len(values) == 4:
-            return around_centre(*values)
-        self._has_polygons = True
-        return around_points(values)
+        self._has_polygons |= len(values) > 4
+        self._has_other_polygons |= len(values) not in (4, 8)
+        return values
+
+
+def _keypoints(fields: list[str], shape: KeypointShape, where: str) -> dict[str, Keypoint]:
+    """Without a visibility, a point counts as labelled unless it is negative or at 0, 0."""
+    if len(fields) != len(shape.names) * shape.n_values:
+        raise UserError(
+            f"{where}: `kpt_shape` asks for {len(shape.names)} points of {shape.n_values} values "
+            f"after the box, but the line has {len(fields)} values there"
+        )
+    values, points = [number(field, where, "a keypoint") for field in fields], {}
+    for i, name in enumerate(shape.names):
+        x, y, *written = values[i * shape.n_values : (i + 1) * shape.n_values]
+        visibility = written[0] if written else VISIBLE * (min(x, y) >= 0 and max(x, y) > 0)
+        if visibility not in (UNLABELLED, HIDDEN, VISIBLE):
+            raise UserError(f"{where}: a keypoint's visibility is 0, 1 or 2, not {visibility:g}")
+        if visibility:
+            _require_shares([x, y], where)
+        points[name] = x, y, int(visibility)
+    return points
 
 
 def _label(text: str, labels: list[int], where: str) -> int:

@@ -4,7 +4,9 @@ import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
 
 from chainer_det.config.tree import origin_of
 from chainer_det.config.yaml_text import parse_file
@@ -19,6 +21,7 @@ from chainer_det.data.images import SUFFIXES
 from chainer_det.data.names import name_key
 from chainer_det.data.validation.problems import Problems, setting
 from chainer_det.errors import UserError, listing, suggest
+from chainer_det.structures.keypoints import are_pairs
 
 VALIDATION = ("val", "valid", "validation")
 SPLITS = ("train", *VALIDATION, "test")
@@ -28,6 +31,15 @@ CLASS_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
 MAX_UNNAMED_CLASSES = 100_000
 
 ClassLists = Literal["auto", "folder", "description"]
+
+
+_KptShape = tuple[Annotated[int, msgspec.Meta(ge=1, le=10_000)], Literal[2, 3]]
+
+
+class KeypointShape(NamedTuple):
+    names: list[str]
+    n_values: int  # Of a point: x and y, and perhaps its visibility.
+    mirrored: list[int] | None
 
 
 class _Located(NamedTuple):
@@ -71,6 +83,28 @@ class Description:
                 f"{self.path}: gives {count} as the number of classes, but names {len(names)}"
             )
         return names
+
+    def keypoints(self) -> KeypointShape:
+        """Reads `kpt_shape`, `kpt_names` and `flip_idx`. Points without names get numbers."""
+        try:
+            count, n_values = msgspec.convert(self._settings["kpt_shape"], _KptShape)
+            order = msgspec.convert(self._settings.get("flip_idx") or None, list[int] | None)
+        except msgspec.ValidationError as error:
+            raise UserError(
+                f"{self.path}: `kpt_shape` must be [points, 2 or 3], and `flip_idx` a list of "
+                f"their numbers: {error}"
+            ) from error
+        if order and (len(order) != count or not are_pairs(order)):
+            raise UserError(
+                f"{self.path}: `flip_idx` must list the numbers 0 to {count - 1}, "
+                "with each left point and its right one swapped"
+            )
+        named = self._settings.get("kpt_names")  # By class. They count if all classes agree.
+        lists = list(named.values()) if isinstance(named, dict) else [named]
+        names = list(map(str, lists[0])) if lists and isinstance(lists[0], list) else []
+        if any(own != lists[0] for own in lists) or not len(set(names)) == len(names) == count:
+            names = list(map(str, range(count)))
+        return KeypointShape(names, n_values, order)
 
     def names_in(self, folder: Path, rule: ClassLists) -> list[str] | None:
         """Returns the classes of a folder of label files, if it has a list of its own."""

@@ -1,92 +1,131 @@
-"""The masks of an annotated dataset, wherever its `masks` option says they are."""
+"""Reads a dataset's class masks: 0 is the background, and any other value a label plus 1."""
 
+import abc
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.masks.label_images import LabelImages, MaskClasses
-from chainer_det.data.validation.problems import ErrorList, setting
+from chainer_det.data.validation.problems import ErrorList
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
-from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.boxes import Array, box_areas
+from chainer_det.structures.outlines import Outlines
+from chainer_det.structures.run_lengths import Patch
+from chainer_det.structures.samples import VOID
 
 NO_MASK = "images without a mask, which teach and score boxes only"
 OTHER_CLASSES = "masks that show none of their image's boxed classes; is `mask_classes` right?"
 
 
-class Masks:
-    """Their values follow the annotations' own labels."""
+class Masks(abc.ABC):
+    def __init__(self, annotations: Annotations) -> None:
+        """The boxes must be sorted by image."""
+        self._table, self._is_checked = annotations, False
 
-    def __init__(
-        self, annotations: Annotations, source: bool | str | Path, classes: MaskClasses | None
-    ) -> None:
-        self._annotations, self._is_checked = annotations, False
-        self._images = None
-        if not isinstance(source, bool):
-            self._images = LabelImages(source, annotations, classes)
-        elif annotations.outlines is None:
-            raise UserError(
-                f"this format needs its folder of label images: {setting('masks', 'FOLDER')}"
-            )
-        elif classes is not None:
-            raise UserError("mask_classes is for a folder of label images, not for outlines")
+    @abc.abstractmethod
+    def read(self, image: int) -> Array | None: ...
 
-    def read(self, image: int) -> Array | None:
-        if self._images:
-            return self._images.mask(image, self._size(image))
-        assert self._annotations.outlines
-        try:
-            return self._annotations.outlines.mask(image, self._size(image))
-        except (ValueError, TypeError, OverflowError):
-            self._inspect_outlines(image)  # Names the object.
-            raise
+    @abc.abstractmethod
+    def _inspect(self, image: int) -> tuple[bool, bool]:
+        """Returns whether the image has a mask, and whether that shows an object."""
+
+    @abc.abstractmethod
+    def _why_empty(self) -> str:
+        """Returns the message for a dataset in which no mask shows an object."""
 
     def check(self) -> None:
-        """List all faulty masks in one error, and note the images that have none."""
+        """Lists all faulty masks in one error, and notes the images that have none."""
         if self._is_checked:
             return
-        table, errors, shows_objects = self._annotations, ErrorList(), False
-        inspect = self._inspect_label_image if self._images else self._inspect_outlines
+        table, errors, shows_objects = self._table, ErrorList(), False
         for image in progress(range(len(table.files)), "Checking masks"):
             with errors.collecting():
-                has_mask, has_objects = inspect(image)
+                has_mask, has_objects = self._inspect(image)
                 shows_objects |= has_objects
                 table.problems.add(NO_MASK, [table.file(image)], int(not has_mask))
         errors.raise_any()
         if len(table.bbox) and not shows_objects:
-            raise UserError(
-                f"{self._images.folder}: the masks hold only background (0) and void (255). "
-                + self._images.advice()
-                if self._images
-                else f"{table.sources[0]}: `masks` is on, but no object has a polygon or RLE"
-            )
+            raise UserError(self._why_empty())
         self._is_checked = True
 
-    def _inspect_label_image(self, image: int) -> tuple[bool, bool]:
-        """Whether the image has a mask, and whether that shows an object."""
-        table = self._annotations
+    def _rows(self, image: int) -> range:
+        return range(*np.searchsorted(self._table.image, np.array([image, image + 1], np.int32)))
+
+
+class MasksFromImages(Masks):
+    def __init__(
+        self, annotations: Annotations, folder: str | Path, classes: MaskClasses | None
+    ) -> None:
+        super().__init__(annotations)
+        self._images = LabelImages(folder, annotations, classes)
+
+    def read(self, image: int) -> Array | None:
+        return self._images.mask(image, self._table.size(image))
+
+    def _inspect(self, image: int) -> tuple[bool, bool]:
         if (mask := self.read(image)) is None:
             return False, False
-        boxed = table.label[slice(*np.searchsorted(table.image, [image, image + 1]))]
+        boxed = self._table.label[self._rows(image)]
         if len(boxed) and not np.isin(mask, boxed + 1).any():
-            table.problems.add(OTHER_CLASSES, [table.file(image)])
+            self._table.problems.add(OTHER_CLASSES, [self._table.file(image)])
         return True, bool(mask.max() > 0)
 
-    def _inspect_outlines(self, image: int) -> tuple[bool, bool]:
-        """As `_inspect_label_image`, without drawing the mask."""
-        table, size = self._annotations, self._size(image)
-        assert table.outlines
-        outlined = []
-        for row in table.outlines.rows_of(image):
-            try:
-                outlined.append(table.outlines.runs(row, size) is not None)
-            except (ValueError, TypeError, OverflowError) as error:
-                source, line = table.sources[image], table.outlines.line[row]
-                where = table.line_format.format(source=source, line=line)
-                raise UserError(f"{where}: faulty segmentation: {error}") from error
-        return any(outlined) or not outlined, any(outlined)
+    def _why_empty(self) -> str:
+        cause = "the masks hold only background (0) and void (255)"
+        return f"{self._images.folder}: {cause}. {self._images.advice()}"
 
-    def _size(self, image: int) -> Size:
-        height, width = self._annotations.sizes[image].tolist()
-        return height, width
+
+class MasksFromOutlines(Masks):
+    """Small objects cover large ones. An object without an outline leaves its box void.
+
+    It takes the boxes before they are cleaned, since an outline is good even if its box is not.
+    """
+
+    def __init__(self, annotations: Annotations) -> None:
+        order = np.lexsort((-box_areas(annotations.bbox), annotations.image))
+        super().__init__(annotations.only_boxes(order))
+
+    def read(self, image: int) -> Array | None:
+        """Returns None if the image has objects, and none of them has an outline."""
+        table, size = self._table, self._table.size(image)
+        if not self._inspect(image)[0]:
+            return None
+        mask, layers = np.zeros(size, np.int16), list[tuple[float, int, Patch]]()
+        for row in self._rows(image):
+            box = table.bbox[row] * (np.tile(size, 2) if table.normalized else 1)
+            if patch := table.fields["outlines"].patch(row, size):
+                layers.append((float(box_areas(box)), table.label[row] + 1, patch))
+            else:
+                top, left, bottom, right = np.rint(box).clip(0, np.tile(size, 2)).astype(int)
+                mask[top:bottom, left:right] = VOID
+        if shapes := table.mask_shapes.get(table.sources[image]):
+            for value, text in shapes:
+                if patch := Outlines.of_json([text.encode()]).patch(0, size):
+                    layers.append((patch.pixels.size, value, patch))
+            layers.sort(key=lambda layer: -layer[0])
+        for _, value, patch in layers:
+            patch.paint(mask, value)
+        return mask
+
+    def _inspect(self, image: int) -> tuple[bool, bool]:
+        rows = self._rows(image)
+        has_objects = check_outlines(self._table, rows)
+        return has_objects or not rows, has_objects
+
+    def _why_empty(self) -> str:
+        return f"{self._table.sources[0]}: `masks` is on, but no object has a polygon or RLE"
+
+
+def check_outlines(table: Annotations, rows: Iterable[int]) -> bool:
+    """Returns whether any of these boxes has an outline, and lists the faulty ones in an error."""
+    errors, has_any = ErrorList(), False
+    for row in rows:
+        try:
+            has_any |= table.fields["outlines"].check(row, table.size(table.image[row]))
+        except (ValueError, OverflowError) as error:
+            errors.messages.append(f"{table.where(row)}: faulty segmentation: {error}")
+    errors.raise_any()
+    return has_any

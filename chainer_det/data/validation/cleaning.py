@@ -1,6 +1,7 @@
 """Checks and mends annotations, once, whatever format they came from."""
 
 import os
+import pickle
 from dataclasses import replace
 from typing import Literal
 
@@ -9,7 +10,9 @@ import numpy as np
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.validation.problems import N_EXAMPLES, setting
 from chainer_det.errors import UserError
+from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, box_areas, clip_boxes
+from chainer_det.structures.instances import Field
 
 Inverted = Literal["error", "swap", "drop"]
 Repeated = Literal["keep", "drop"]
@@ -20,7 +23,26 @@ SIZE_ZERO = "images whose size is given as 0, and was read from the file"
 CROWDS = "crowd regions, which are not trained on"
 DIFFICULT = "boxes marked difficult, which only `use_difficult` trains on"
 _ENOUGH_TO_TELL = 10  # Boxes, which would hardly all fit a wrong reading.
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it mixes the bits of a number.
 _ROUNDING = 0.01  # In pixels.
+
+
+def with_fields_in_pixels(annotations: Annotations) -> Annotations:
+    """Converts the fields from the file's units, as `clean` does the boxes."""
+    fields = dict(annotations.fields)
+    for name, column in fields.items():
+        if not isinstance(column, Field) or not len(column):
+            continue
+        if annotations.normalized:
+            sizes, of_image = np.unique(annotations.sizes, axis=0, return_inverse=True)
+            of_box = of_image[annotations.image]
+            order = np.argsort(of_box, kind="stable")
+            groups = np.split(order, np.searchsorted(of_box[order], np.arange(1, len(sizes))))
+            parts = [column[rows].transformed(Affine.scale(s)) for rows, s in zip(groups, sizes)]
+            fields[name] = column.concat(parts)[np.argsort(order)]
+        elif annotations.first_pixel:
+            fields[name] = column.transformed(Affine.shift([-annotations.first_pixel] * 2))
+    return replace(annotations, fields=fields)
 
 
 def clean(annotations: Annotations, inverted: Inverted, repeated: Repeated) -> Annotations:
@@ -155,18 +177,25 @@ def _refuse_corners_for_sizes(annotations: Annotations, sizes: Array) -> None:
 
 
 def _settle_repeated(annotations: Annotations, repeated: Repeated) -> Annotations:
-    """A box is repeated if an earlier one has the same image, class, corners and flags."""
-    flags = (annotations.difficult, annotations.crowd)
-    corners = annotations.bbox.view(np.int32)  # Integers, so that large image numbers stay exact.
-    rows = np.column_stack([annotations.image, annotations.label, *flags, corners])
-    order = np.lexsort(rows.T)
-    is_repeat = np.zeros(len(rows), bool)
-    is_repeat[order[1:]] = (rows[order[1:]] == rows[order[:-1]]).all(axis=1)
+    """A box is repeated if an earlier one has the same image, class, corners, flags and fields."""
+    corners = np.ascontiguousarray(annotations.bbox).view(np.uint64)
+    # Sorting one number for each box finds the few that need a closer look.
+    digest = (corners[:, 0] * _ODD + corners[:, 1]) * _ODD + annotations.image.astype(np.uint64)
+    in_order = np.sort(digest)
+    suspects = np.flatnonzero(np.isin(digest, in_order[1:][in_order[1:] == in_order[:-1]]))
+    columns = (annotations.image, annotations.label, annotations.difficult, annotations.crowd)
+    keys = [column[suspects].tolist() for column in (*columns, *corners.T)]
+    # Two objects that cross may share their upright box.
+    keys += [
+        [pickle.dumps(column[[i]]) for i in suspects] for column in annotations.fields.values()
+    ]
+    is_repeat, first = np.zeros(len(digest), bool), dict[object, int]()
+    is_repeat[suspects] = [first.setdefault(key, i) != i for i, key in enumerate(zip(*keys))]
     if repeated == "keep":
         annotations.report("repeated boxes kept (see `repeated_boxes`)", is_repeat)
         return annotations
     annotations.report("repeated boxes dropped", is_repeat)
-    return annotations.only_boxes(~is_repeat)
+    return annotations.only_boxes(~is_repeat) if is_repeat.any() else annotations
 
 
 def _report_repeated_images(annotations: Annotations) -> None:

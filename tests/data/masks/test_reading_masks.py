@@ -10,9 +10,9 @@ from pycocotools import mask as coco_mask
 
 from chainer_det.data import COCO, CSV, VOC, YOLO, Shapes
 from chainer_det.data.augment.geometry import RandomFlip
-from chainer_det.data.masks.outlines import covered_by
 from chainer_det.data.splits import combine
 from chainer_det.errors import UserError
+from chainer_det.structures.outlines import Outlines
 from tests.support import blank_image, experiment, write
 
 SIZE = (20, 30)
@@ -72,7 +72,9 @@ def named(dataset, i=0):
 @given(st.lists(st.tuples(st.floats(-5, 35), st.floats(-5, 25)), min_size=3, max_size=7))
 def test_polygons_cover_what_pycocotools_says(corners):
     polygons = [np.ravel(corners).round(2).tolist(), rectangle(1, 1, 3, 4)]
-    np.testing.assert_array_equal(covered_by(polygons, SIZE), reference(polygons))
+    mask = np.zeros(SIZE, bool)
+    Outlines.of([polygons]).patch(0, SIZE).paint(mask, True)
+    np.testing.assert_array_equal(mask, reference(polygons))
 
 
 def test_coco_polygons_and_both_kinds_of_run_lengths():

@@ -1,5 +1,6 @@
 """Typed JSON, with errors that name the place."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import UnionType
@@ -17,7 +18,12 @@ T = TypeVar("T")
 
 def parse_json(path: Path, encoding: str | None, kind: type[T] | UnionType, wording: str) -> T:
     """The file as a `kind`, which messages call `wording`. NaN and Infinity are read as null."""
-    content = decode(read_bytes(path, MAX_MEGABYTES), path, encoding).encode()
+    content = read_bytes(path, MAX_MEGABYTES)
+    if encoding is None:
+        # Decoding the text first takes as long as parsing it, and plain UTF-8 does not need it.
+        with contextlib.suppress(ValueError, RecursionError):
+            return msgspec.json.decode(content, type=kind, strict=False)
+    content = decode(content, path, encoding).encode()
     try:
         try:
             return msgspec.json.decode(content, type=kind, strict=False)
