@@ -10,14 +10,28 @@ from chainer_det.errors import unsupported_system
 
 if TYPE_CHECKING:
     from chainer_det.builder.trainer import build_trainer
+    from chainer_det.inference.counting import LineCounter, ZoneCounter
     from chainer_det.inference.loading import load_detector
+    from chainer_det.inference.tracking import Tracker
     from chainer_det.interface import evaluate, train
     from chainer_det.schema import load_config
 
 __version__ = "0.2.0"
-__all__ = ["build_trainer", "evaluate", "load_config", "load_detector", "train"]
+__all__ = [
+    "LineCounter",
+    "Tracker",
+    "ZoneCounter",
+    "build_trainer",
+    "evaluate",
+    "load_config",
+    "load_detector",
+    "train",
+]
 
 _HOMES = {
+    "LineCounter": "chainer_det.inference.counting",
+    "Tracker": "chainer_det.inference.tracking",
+    "ZoneCounter": "chainer_det.inference.counting",
     "build_trainer": "chainer_det.builder.trainer",
     "evaluate": "chainer_det.interface",
     "train": "chainer_det.interface",

@@ -54,12 +54,12 @@ class Outputs:
         self._claimed.add(os.path.realpath(path))
 
     def claim_all(self, path: Path) -> None:
-        """As `claim`, for a file or for everything in a folder that this command fills alone."""
+        """Claim a file, or everything in a folder that this command fills alone."""
         for file in _files_in(path):
             self.claim(file)
 
     def claim_free_name(self, path: Path) -> Path:
-        """`path`, or else the first of `name_2`, `name_3`, ... that may be written."""
+        """Claim and return `path`, or else the first free one of `name_2`, `name_3`, ..."""
         self.require_writable(path.parent)
         numbers = itertools.count(self._last_number.get(path, 0) + 1)
         while True:
@@ -102,7 +102,7 @@ class Outputs:
         self._writable.add(folder)
 
     def is_own(self, path: Path) -> bool:
-        """Whether `path` is a file that this command wrote, unchanged since."""
+        """Return whether this command wrote the file `path`, and nothing has changed it since."""
         try:
             if not stat.S_ISREG(path.lstat().st_mode):
                 return False
@@ -113,7 +113,7 @@ class Outputs:
 
     @contextlib.contextmanager
     def open(self, path: Path, sync: bool = True) -> Iterator[BinaryIO]:
-        """As `atomic_write`: the file gets its name only if the block ends without an error."""
+        """Open a file that gets its name only if the block ends without an error."""
         with atomic_write(path, sync) as file:
             yield file
             file.flush()
@@ -125,18 +125,15 @@ class Outputs:
 
     @contextlib.contextmanager
     def stage(self, path: Path) -> Iterator[BinaryIO]:
-        """As `open`, but the file stays hidden until `commit`, which then needs no disk space."""
+        """Open a file that stays hidden until `commit`, which then needs no disk space."""
         self.staged.append(path)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with writing_to(path):
             with open(partial_name(path), "wb") as file:
                 yield file
             self._list(path, _digest(partial_name(path)))
-        except OSError as error:
-            raise RunError(f"cannot write {path}: {error.strerror}") from error
 
     def commit(self, parts: Sequence[Path]) -> None:
-        """Replace all that `parts` hold, as in `claim_all`, with the staged files, last first."""
+        """Delete what the files and folders `parts` hold, and give the staged files their names."""
         earlier = [file for part in parts for file in _files_in(part) if os.path.lexists(file)]
         for file in earlier:
             self._require_unchanged(file)
@@ -161,11 +158,8 @@ class Outputs:
 
     def move_in(self, finished: Path, path: Path) -> None:
         """Rename a whole file that a library has written in the same folder."""
-        try:
-            self._record(finished, path)
-            os.replace(finished, path)
-        except OSError as error:
-            raise RunError(f"cannot write {path}: {error.strerror}") from error
+        self._record(finished, path)
+        os.replace(finished, path)
 
     def remove_if_own(self, path: Path) -> None:
         """Delete an outdated output, unless it is claimed or protected."""
@@ -208,8 +202,38 @@ class Outputs:
         return self._manifests[folder]
 
 
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Make the folder of `path`, and turn a failed write into a message that names the file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def locked(folder: Path, command: str) -> Iterator[None]:
+    """Keep a second command out of `folder`. No file is made, since the folder may be a dataset."""
+    with contextlib.ExitStack() as held:
+        import fcntl  # Windows lacks it, and must get as far as the message that says so.
+
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another `{command}` is writing in {folder}; choose another --out"
+            ) from None
+        except OSError:
+            pass  # Some network file systems cannot lock. Other faults show at the first write.
+        yield
+
+
 def with_ending(path: Path, ending: str) -> Path:
-    """`path` with `ending` before its suffix, and its stem cut if the name would be too long."""
+    """Put `ending` before the suffix of `path`, and cut the stem if the name gets too long."""
     stem, tail = path.stem, ending + path.suffix
     while stem and len(os.fsencode(stem + tail)) > MAX_NAME_BYTES:
         stem = stem[:-1]
@@ -217,7 +241,7 @@ def with_ending(path: Path, ending: str) -> Path:
 
 
 def _files_in(path: Path) -> list[Path]:
-    """A folder's entries that are not hidden, or else `path` itself."""
+    """Return a folder's entries that are not hidden, or else `path` itself."""
     return sorted(path.glob("[!.]*")) if path.is_dir() and not path.suffix else [path]
 
 

@@ -1,156 +1,243 @@
-"""Video files, frame by frame, through OpenCV."""
+"""Reads video from a file, a camera or a URL, and writes it to a file, through PyAV."""
 
 import contextlib
+import itertools
 import logging
 import os
-from collections.abc import Iterator
+import re
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, Self, cast
 
-import cv2
+import av
 import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import Colorspace, VideoReformatter
 
-from chainer_det.errors import RunError, UserError
-from chainer_det.files import MEGABYTE, partial_name
+from chainer_det.errors import UserError
+from chainer_det.structures.boxes import Array
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"),
+    *(".mts", ".m2ts", ".flv", ".3gp", ".ogv", ".h264"),
+)
+SILENCE_SECONDS = 10.0  # A stream that sends nothing for this long has broken off.
+
+Location = Path | str | int  # A file, a URL, or a camera's number.
+
+_TIME_BASE = Fraction(1, 90_000)
+_WITHOUT_TIMES = ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg assumes 25 frames a second for these.
 
 logger = logging.getLogger(__name__)
 
 
-def is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEO_SUFFIXES
-
-
 class Frame(NamedTuple):
-    pixels: np.ndarray  # HWC uint8 RGB.
-    end: float  # When the next frame appears, in seconds from the first.
+    """An image, and where it comes from."""
+
+    pixels: Array  # HWC uint8 RGB.
+    source: str | None = None
+    number: int | None = None  # In a video or a sequence of images, from 0.
+    time: float | None = None  # In a video: the seconds since its first frame.
 
 
-class Video(contextlib.AbstractContextManager["Video"]):
-    """Yields its frames upright."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._capture = path, _open(path)
-        self._capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # Not every version's default.
-        readable, self._first = self._capture.read()
-        if not readable:
-            self._capture.release()
-            raise UserError(f"{path}: not a video that OpenCV can decode")
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.rate: float = rate if 0 < rate < 1000 else 25  # Frames a second.
-        self.size: tuple[int, int] = self._first.shape[:2]  # Height and width.
-        self.is_read_to_end = False
-
-    def __len__(self) -> int:
-        """As the file states it, which some formats only estimate."""
-        return max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 1)
-
-    def __iter__(self) -> Iterator[Frame]:
-        usual, duration = 1 / self.rate, len(self) / self.rate
-        frame, count, end, shown = self._first, 0, 0.0, usual
-        while frame is not None:
-            start = self._capture.get(cv2.CAP_PROP_POS_MSEC)
-            following = self._capture.read()[1]
-            self.is_read_to_end = following is None
-            if following is None:
-                shown = min(shown, max(duration - end, usual))
-            else:
-                shown = (self._capture.get(cv2.CAP_PROP_POS_MSEC) - start) / 1000
-                if not 0 < shown <= max(duration, 10):  # Some files have no usable times.
-                    shown = usual
-            end += shown
-            yield Frame(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), end)
-            frame, count = following, count + 1
-        if count < 0.98 * len(self) - 1 and end < 0.98 * duration - max(usual, shown):
-            logger.warning(f"{self._path}: only {count} of its {len(self)} frames could be read")
-
-    def __exit__(self, *_: object) -> None:
-        self._capture.release()
+class _Decoded(NamedTuple):
+    frame: av.VideoFrame
+    number: int
+    time: float
 
 
-class VideoWriter(contextlib.AbstractContextManager["VideoWriter"]):
-    """Writes VP9 in MP4, which browsers play, without sound and under a hidden name.
+def is_video(location: Location) -> bool:
+    return not isinstance(location, Path) or location.suffix.lower() in VIDEO_SUFFIXES
 
-    Leaving the `with` block removes that file, so rename it after `finish`.
+
+def public_name(location: Location) -> str:
+    """Names a URL by its host alone, because any other part may hold a password."""
+    if isinstance(location, str):
+        scheme, _, rest = location.partition("://")
+        return f"{scheme}://{re.split('[/?#]', rest.rpartition('@')[2])[0]}"
+    return f"/dev/video{location}" if isinstance(location, int) else str(location)
+
+
+class Video:
+    """An open video, which yields every `every`th frame, upright. Close it with `with`.
+
+    A camera, or a URL that states no duration, is live: it yields its newest frame and drops the
+    rest, and it ends once `should_stop` returns True.
     """
 
-    def __init__(self, target: Path, rate: float, size: tuple[int, int]) -> None:
-        # OpenCV chooses the container by the suffix.
-        self._target, self._partial = target, Path(f"{partial_name(target)}.mp4")
-        self._rate, self.n_frames = rate, 0
-        with contextlib.suppress(OSError):  # The writer then fails to open.
-            target.parent.mkdir(parents=True, exist_ok=True)
-        name, codec = _opencv_name(self._partial), cv2.VideoWriter_fourcc(*"vp09")
-        with _quiet():
-            self._writer = cv2.VideoWriter(name, cv2.CAP_FFMPEG, codec, rate, size[::-1])
-        if not self._writer.isOpened():
-            error = self._failure(f"OpenCV cannot encode {size[1]}x{size[0]} frames as VP9")
-            self.__exit__()
-            raise error
+    def __init__(
+        self, location: Location, every: int = 1, should_stop: Callable[[], object] = bool
+    ) -> None:
+        self.name, self.every, self._should_stop = public_name(location), every, should_stop
+        self._resources, self._is_closing = contextlib.ExitStack(), threading.Event()
+        self._reader: threading.Thread | None = None
+        self.is_read_to_end, self.n_dropped = False, 0
+        try:
+            self._container = self._resources.enter_context(self._open(location))
+            self._stream = cast(av.VideoStream, self._container.streams.best("video"))
+            if not (self._stream and self._stream.codec_context):
+                raise OSError(0, "it has no picture that can be decoded")
+        except (av.FFmpegError, OSError) as error:
+            self._resources.close()
+            # PyAV's own message has the whole URL.
+            raise UserError(f"{self.name}: not a video that opens: {error.strerror}") from None
+        rate = self._stream.average_rate or self._stream.guessed_rate or 0
+        self.rate = Fraction(rate if 0 < rate < 1000 else 25)  # Frames a second.
+        self.is_live = not isinstance(location, Path) and not self._container.duration
+        stated = self._stream.frames / self.rate or (self._container.duration or 0) / av.time_base
+        self._duration = float(stated)
+        self.length = round(stated * self.rate / every) or None  # Some formats only estimate it.
+        decoded = self._decode()
+        if not (first := next(decoded, None)):
+            self._resources.close()
+            raise UserError(f"{self.name}: not a video with a frame that can be decoded")
+        self._decoded = itertools.chain([first], decoded)
 
-    def write(self, pixels: np.ndarray, end: float) -> None:
-        """Show HWC uint8 RGB `pixels` until the time `end`, by repeating or dropping them."""
-        frame = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-        with _quiet():
-            while self.n_frames < max(round(end * self._rate), 1):
-                self._writer.write(frame)
-                self.n_frames += 1
+    def _open(self, location: Location) -> InputContainer:
+        source: str | BinaryIO
+        if isinstance(location, Path):
+            # A playlist can pose as a video, and must not reach other files or the network.
+            source = self._resources.enter_context(open(location, "rb"))  # noqa: SIM115
+            options = {"protocol_whitelist": "none"}
+        elif isinstance(location, int):
+            source, options = self.name, {}
+        else:
+            trusted = ssl.get_default_verify_paths().cafile
+            source, options = location, {"analyzeduration": "500000", "rtsp_flags": "prefer_tcp"}
+            options |= {"tls_verify": "1"} | ({"ca_file": trusted} if trusted else {})
+        return av.open(
+            source,
+            "r",
+            format="v4l2" if isinstance(location, int) else None,
+            container_options=options,
+            timeout=None if isinstance(location, Path) else SILENCE_SECONDS,
+            metadata_errors="replace",
+        )
 
-    def finish(self) -> Path:
-        """Close the file and return its path. It is read back, as OpenCV reports no errors."""
-        with _quiet():
-            self._writer.release()
-        capture, n_playable = _open(self._partial), 0
-        while capture.grab():
-            n_playable += 1
-        capture.release()
-        if n_playable != self.n_frames:
-            raise self._failure(f"only {n_playable} of its {self.n_frames} frames can be played")
-        return self._partial
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
-        with _quiet():
-            self._writer.release()
-        with contextlib.suppress(OSError):
-            self._partial.unlink()
+        self._is_closing.set()
+        if self._reader:
+            self._reader.join(1)  # It closes the stream itself, once its read returns.
+        else:
+            self._resources.close()
 
-    def _failure(self, symptom: str) -> RunError:
-        """A write of our own to the same file gets the cause from the system, if it lies there."""
+    def __iter__(self) -> Iterator[Frame]:
+        wanted = (item for item in self._decoded if item.number % self.every == 0)
+        converter = VideoReformatter()
+        for frame, number, seconds in self._newest(wanted) if self.is_live else wanted:
+            pixels = converter.reformat(frame, format="rgb24").to_ndarray()
+            upright = np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+            yield Frame(upright, self.name, number, seconds)
+
+    def _decode(self) -> Iterator[_Decoded]:
+        """Gives each frame a time that is later than the last one's, whatever the file says."""
+        kind, first, seconds = self._container.format.name, None, -1.0
+        for number, frame in enumerate(self._frames()):
+            stamp = time.monotonic() if self.is_live and kind in _WITHOUT_TIMES else frame.time
+            if first is None:
+                first, started = stamp or 0, time.monotonic()
+            stated = (stamp or 0) - first
+            seconds = stated if stated > seconds else seconds + float(1 / self.rate)
+            if self.is_live and kind == "hls":  # It arrives in bursts of several seconds.
+                self._is_closing.wait(min(started + seconds - time.monotonic(), 1))
+            yield _Decoded(frame, number, seconds)
+
+    def _frames(self) -> Iterator[av.VideoFrame]:
+        """Decodes all that can be decoded, and warns of the rest."""
+        start, end, n_damaged, problem = None, 0.0, 0, None
         try:
-            with open(self._partial, "ab") as file:
-                file.write(bytes(MEGABYTE))
-        except OSError as error:
-            return RunError(f"cannot write {self._target}: {error.strerror}")
-        return RunError(f"cannot write {self._target}: {symptom}")
+            for packet in self._container.demux():
+                if self._is_closing.is_set():
+                    return
+                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                    start = float(stamp * packet.time_base) if start is None else start
+                    end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
+                if packet.stream.index == self._stream.index:
+                    try:
+                        yield from self._stream.decode(packet)
+                    except av.InvalidDataError:
+                        n_damaged += 1
+        except (av.FFmpegError, OSError) as error:
+            is_silent = isinstance(error, av.ExitError)
+            cause = f"nothing came for {SILENCE_SECONDS:g} seconds" if is_silent else error.strerror
+            problem = f"it broke off: {cause}"
+        if not problem and (read := end - (start or 0)) < 0.98 * self._duration - 1 / self.rate:
+            problem = f"only {read:.1f} of its {self._duration:.1f} seconds could be read"
+        elif not problem and n_damaged:
+            problem = f"{n_damaged} damaged frames were skipped"
+        if problem and not self._is_closing.is_set():
+            logger.warning(f"{self.name}: {problem}")
+        self.is_read_to_end = True
+
+    def _newest(self, items: Iterator[_Decoded]) -> Iterator[_Decoded]:
+        """Reads `items` in a thread as they come, and yields the latest whenever it is asked."""
+        waiting: list[_Decoded] = []
+        changed = threading.Condition()
+
+        def read() -> None:
+            with self._resources:
+                for item in items:
+                    with changed:
+                        self.n_dropped += len(waiting)
+                        waiting[:] = [item]
+                        changed.notify()
+
+        self._reader = threading.Thread(target=read, daemon=True)
+        self._reader.start()
+        while not self._should_stop() and (self._reader.is_alive() or waiting):
+            with changed:
+                newest = waiting.pop() if changed.wait_for(lambda: waiting, 0.1) else None
+            if newest:
+                yield newest
 
 
-def _open(path: Path) -> cv2.VideoCapture:
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Silent, as in `_quiet`.
-    with _quiet():
-        try:
-            return cv2.VideoCapture(_opencv_name(path), cv2.CAP_FFMPEG)
-        except cv2.error as error:
-            raise UserError(f"{path}: this OpenCV cannot open such a name; rename it") from error
+class VideoWriter:
+    """Writes H.264 in MP4 to `path`, without sound. A failed write raises `OSError`."""
 
+    def __init__(self, path: Path, rate: Fraction) -> None:
+        self._container = av.open(f"file:{os.path.abspath(path)}", "w", format="mp4")
+        # With B-frames, players misjudge the duration when frames are unevenly spaced.
+        options = {"preset": "superfast", "bf": "0"}
+        self._stream = self._container.add_stream("libx264", rate.limit_denominator(1001), options)
+        self._stream.codec_context.time_base = _TIME_BASE
+        self._stream.codec_context.colorspace = 1  # BT.709, as the frames are converted.
+        self._converter, self._last, self._step = VideoReformatter(), -1, 1 / rate / _TIME_BASE
+        self.n_frames = 0
 
-def _opencv_name(path: Path) -> str | bytes:
-    """OpenCV crashes on a str that is not valid UTF-8, and only newer versions take bytes."""
-    name = os.fsencode(path.absolute())
-    try:
-        return name.decode()
-    except UnicodeDecodeError:
-        return name
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        with self._container:
+            if self.n_frames:
+                self._encode(None)
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide OpenCV's warnings, of which a full disk causes one a frame. We raise our own errors."""
-    # OpenCV has moved these functions between versions.
-    log = getattr(cv2.utils, "logging", cv2)
-    level = log.getLogLevel()
-    log.setLogLevel(0)
-    try:
-        yield
-    finally:
-        log.setLogLevel(level)
+    def write(self, pixels: Array, seconds: float) -> None:
+        """Adds an HWC uint8 RGB frame that appears at the time `seconds`."""
+        height, width = pixels.shape[:2]
+        if height % 2 or width % 2:  # Colour is stored for squares of four pixels.
+            pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+        if not self.n_frames:  # Later frames are resized to this, if a stream changes its size.
+            self._stream.height, self._stream.width = pixels.shape[:2]
+        self.n_frames += 1
+        frame = self._converter.reformat(
+            av.VideoFrame.from_ndarray(pixels, "rgb24"),
+            *(self._stream.width, self._stream.height, "yuv420p"),
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range="MPEG",
+        )
+        self._last = max(round(seconds / _TIME_BASE), self._last + 1)
+        frame.pts, frame.time_base = self._last, _TIME_BASE
+        self._encode(frame)
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._stream.encode(frame):
+            packet.duration = round(self._step)  # Only the last frame's is used.
+            self._container.mux(packet)

@@ -41,6 +41,7 @@ def draw_boxes(
     label_names: Sequence[str],
     score: np.ndarray | None = None,
     enlarge: bool = True,
+    track_ids: np.ndarray | None = None,
 ) -> Image.Image:
     """`pixels` is HWC uint8 RGB. Without `enlarge`, the picture has the same size.
 
@@ -70,7 +71,9 @@ def draw_boxes(
         font_sizes = (sides * zoom / 4).clip(MIN_FONT_SIZE, max(MIN_FONT_SIZE, longer_side / 55))
         for i, number, font_size in zip(order, labels, font_sizes):
             text = names[number] if score is None else f"{names[number]} {score[i]:.2f}"
-            captions.append(_Text(text, int(font_size)))
+            if track_ids is not None and track_ids[i] >= 0:
+                text = f"{names[number]} #{track_ids[i]}"
+            captions.append(Text(text, int(font_size)))
     placed = place_captions(frames, [caption.size for caption in captions], size)
     if len(placed) < len(bbox):
         rows = [(f"{names[i]}: {count}", i) for i, count in Counter(labels).most_common()]
@@ -85,7 +88,7 @@ def draw_boxes(
     return image
 
 
-class _Text:
+class Text:
     """One line, with a margin."""
 
     def __init__(self, text: str, font_size: int) -> None:
@@ -118,9 +121,9 @@ def _draw_legend(
 ) -> None:
     """Writes the first `rows`, each in its class's colour, where they cover least of `taken`."""
     font_size = max(MIN_FONT_SIZE, font_size)
-    lines = [(_Text(text, font_size), class_colour(i)) for text, i in rows[:MAX_LEGEND_ROWS]]
+    lines = [(Text(text, font_size), class_colour(i)) for text, i in rows[:MAX_LEGEND_ROWS]]
     if n_left_out := len(rows) - len(lines):
-        lines.append((_Text(f"and {n_left_out} more", font_size), (255, 255, 255)))
+        lines.append((Text(f"and {n_left_out} more", font_size), (255, 255, 255)))
     height, width = np.max([text.size for text, _ in lines], axis=0)
     spot = emptiest_spot(taken, (height * len(lines), width), size)
     draw.rectangle(_corners(spot), (0, 0, 0, 190))

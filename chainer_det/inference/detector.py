@@ -16,10 +16,13 @@ from PIL.Image import Image
 from chainer_det.data import images
 from chainer_det.data.tiles import Tiles
 from chainer_det.data.validation.image_checks import MIN_CONTRAST
+from chainer_det.data.video import Frame, is_video
 from chainer_det.errors import UserError
 from chainer_det.inference.given_images import checked_for_predict, pixels_of
-from chainer_det.inference.result import DetectionResult
+from chainer_det.inference.result import Classes, DetectionResult
+from chainer_det.inference.sources import Reader, find_media, locate
 from chainer_det.inference.thresholds import Threshold, Thresholds, ThresholdSetting
+from chainer_det.inference.tracking import WEAK_SHARE, Tracker, tracked, tracker_for
 from chainer_det.kernels.plug import Kernels, use_kernels
 from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of, tasks_of
 from chainer_det.models.tiled import in_tiles
@@ -27,9 +30,11 @@ from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.samples import Prediction, as_chainercv
+from chainer_det.tasks.boxes import BOXES
 from chainer_det.tasks.scoring import BATCH_SIZE
 
-Source = str | os.PathLike[str] | Image | np.ndarray
+Given = str | os.PathLike[str] | Image | np.ndarray
+_MAX_BATCH_BYTES = 30_000_000
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +65,11 @@ class Detector:
         self.stored = self.thresholds.stored
 
     def read_image(self, path: str | Path) -> Array:
-        """An image for `predict`, read as the run's training images were."""
+        """Reads an image for `predict`, as the run's training images were read."""
         return images.to_chw(self.read_pixels(path))
 
     def read_pixels(self, path: str | Path) -> Array:
-        """As `read_image`, but HWC uint8."""
+        """Reads an image as `read_image` does, but into HWC uint8."""
         pixels = images.read_pixels(path, self.image_rule)
         if np.ptp(pixels) < MIN_CONTRAST and images.probe(path, self.image_rule).is_deep:
             logger.warning(
@@ -75,41 +80,80 @@ class Detector:
 
     @overload
     def detect(  # type: ignore[overload-overlap]  # A str is a sequence too.
-        self, source: Source, threshold: ThresholdSetting = None
+        self, source: Given, threshold: ThresholdSetting = None, classes: Classes = None
     ) -> DetectionResult: ...
 
     @overload
     def detect(
-        self, source: Sequence[Source], threshold: ThresholdSetting = None
+        self, source: Sequence[Given], threshold: ThresholdSetting = None, classes: Classes = None
     ) -> list[DetectionResult]: ...
 
     def detect(
-        self, source: Source | Iterable[Source], threshold: ThresholdSetting = None
+        self,
+        source: Given | Iterable[Given],
+        threshold: ThresholdSetting = None,
+        classes: Classes = None,
     ) -> DetectionResult | list[DetectionResult]:
-        """The objects in an image file, a PIL image or an HWC RGB array. A list gives a list.
+        """Finds the objects in an image file, a PIL image or an HWC RGB array, or in a list.
 
         `threshold` is the lowest score, or "best". By default it is a `score_thresh` that you have
-        set, or else the config's `threshold`, or else the saved best, or else 0.5.
+        set, or else the config's `threshold`, or else the saved best, or else 0.5. `classes` names
+        the classes to keep.
         """
         is_one = isinstance(source, str | os.PathLike | np.ndarray | bytes)
         if is_one or not isinstance(source, Iterable):
-            return self.detect([cast(Source, source)], threshold)[0]
-        lowest, sources, results = self.threshold(threshold).value, list(source), []
-        for start in range(0, len(sources), BATCH_SIZE):
-            batch = [self._pixels(item) for item in sources[start : start + BATCH_SIZE]]
-            for pixels, found in zip(batch, self.find(batch, lowest)):
+            return self.detect([cast(Given, source)], threshold, classes)[0]
+        return list(self.search(map(self._frame, source), self.threshold(threshold).value, classes))
+
+    def stream(
+        self,
+        source: str | int | os.PathLike[str],
+        threshold: ThresholdSetting = None,
+        classes: Classes = None,
+        every: int = 1,
+        track: bool = False,
+    ) -> Iterator[DetectionResult]:
+        """Yields a result for every `every`th frame of a video, a folder, a camera or a URL.
+
+        With `track`, results have `track_ids`, which start anew in each video and each folder.
+        """
+        lowest, location = self.threshold(threshold).value, locate(source)
+        media = find_media([location])
+        reader = Reader(self.read_pixels, every, is_strict=location in media)
+        for opened in reader.sources(media, as_sequences=track):
+            tracker = tracker_for(lowest, opened.rate) if track else None
+            yield from self.search(opened, lowest, classes, tracker, opened.is_live)
+
+    def search(
+        self,
+        frames: Iterable[Frame],
+        threshold: float,
+        classes: Classes = None,
+        tracker: Tracker | None = None,
+        is_live: bool = False,
+    ) -> Iterator[DetectionResult]:
+        """Yields each frame's result, in order. A live frame does not wait for a batch to fill."""
+        if tracker:
+            if BOXES not in self.tasks:
+                raise UserError("tracking follows boxes, and this model predicts none")
+            yield from tracked(
+                self.search(frames, threshold * WEAK_SHARE, classes, None, is_live), tracker
+            )
+            return
+        for batch in _batches(frames, 1 if is_live else BATCH_SIZE):
+            for frame, found in zip(batch, self.find([frame.pixels for frame in batch], threshold)):
                 found = replace(found, instances=found.instances.by_score())
-                results.append(DetectionResult(pixels, found, self.label_names, lowest, self.tasks))
-        return results
+                result = DetectionResult(frame, found, self.label_names, threshold, self.tasks)
+                yield result if classes is None else result.filter(classes)
 
     def threshold(self, requested: ThresholdSetting = None) -> Threshold:
-        """The one that `detect` uses."""
+        """Returns the threshold that `detect` would use, and where it comes from."""
         if requested is None and self._is_threshold_set:
             return Threshold(self.model.score_thresh, "as set")
         return self.thresholds.in_force(requested)
 
     def find(self, batch: Sequence[Array], threshold: float) -> list[Prediction]:
-        """For HWC images: the detections that reach `threshold`, cut to their image."""
+        """Returns what reaches `threshold` in each HWC image, cut to that image."""
         self.require_predictor()
         model = copy.copy(self.model)  # Shares the weights. Another thread may want other scores.
         model.score_thresh = threshold
@@ -120,13 +164,17 @@ class Detector:
             for pixels, result in zip(batch, results)
         ]
 
-    def _pixels(self, source: Source) -> Array:
-        if isinstance(source, str | os.PathLike):
-            return self.read_pixels(Path(source))
-        return pixels_of(source, self.image_rule)
+    def _frame(self, given: Given) -> Frame:
+        if isinstance(given, str | os.PathLike):
+            if is_video(Path(given)) or os.path.isdir(given):
+                raise UserError(
+                    f"{given}: `detect` takes images; `stream` takes videos and folders"
+                )
+            return Frame(self.read_pixels(Path(given)), os.fspath(given))
+        return Frame(pixels_of(given, self.image_rule))
 
     def predict(self, imgs: Sequence[Array]) -> tuple[list[Array], list[Array], list[Array]]:
-        """CHW RGB images from 0 to 255, to the boxes, labels and scores of each."""
+        """Returns the boxes, labels and scores of each CHW RGB image, as ChainerCV does."""
         predictor = self.require_predictor()
         imgs = checked_for_predict(imgs, isinstance(self.model, DetectorModel))
         with self.computing():
@@ -141,7 +189,7 @@ class Detector:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """The model's device, the run's kernels, and Chainer's settings for inference."""
+        """Selects the model's device, the run's kernels, and Chainer's settings for inference."""
         with (
             chainer.using_device(self.model.device),
             gpu_settings.applied(self._gpu),
@@ -152,7 +200,7 @@ class Detector:
             yield
 
     def use_preset(self, preset: str) -> None:
-        """ChainerCV's thresholds: "visualize" keeps sure detections, "evaluate" nearly all."""
+        """Sets ChainerCV's thresholds: "visualize" keeps sure boxes, "evaluate" nearly all."""
         if hasattr(self.model, "use_preset"):
             self.model.use_preset(preset)
             self._is_threshold_set = True
@@ -164,3 +212,15 @@ class Detector:
     @score_thresh.setter
     def score_thresh(self, value: float) -> None:
         self.model.score_thresh, self._is_threshold_set = value, True
+
+
+def _batches(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
+    """Groups up to `size` frames. Large ones go alone."""
+    batch: list[Frame] = []
+    for frame in frames:
+        batch.append(frame)
+        if len(batch) == size or sum(one.pixels.size for one in batch) > _MAX_BATCH_BYTES:
+            yield batch
+            batch = []
+    if batch:
+        yield batch

@@ -10,6 +10,7 @@ from chainer_det.data import fingerprints, likeness
 from chainer_det.data.seen import Role
 from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
+from chainer_det.inference.result import Classes
 from chainer_det.runtime.progress import progress
 
 _LOWEST_SHARE = 0.25  # Of the threshold. Weaker detections are nearly all wrong, and go unseen.
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def pick_images(
-    detector: Detector, files: Sequence[Path], count: int, threshold: float
+    detector: Detector, files: Sequence[Path], count: int, threshold: float, classes: Classes = None
 ) -> list[Path]:
     """Return up to `count` files that the run has not seen, the most useful first."""
     prints = fingerprints.of_files([str(file) for file in files])
@@ -31,7 +32,7 @@ def pick_images(
     rows, doubts, n_found = [], [], np.zeros(len(detector.label_names))
     for row in progress(np.flatnonzero(is_new).tolist(), "Choosing images"):
         try:
-            found = detector.detect(files[row], _LOWEST_SHARE * threshold)
+            found = detector.detect(files[row], _LOWEST_SHARE * threshold, classes)
         except UserError as error:
             logger.warning(f"Skipped {error}")
             continue

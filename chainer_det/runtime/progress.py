@@ -34,18 +34,21 @@ def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and not under_open_mpi()
 
 
-def progress(items: Iterable[T], doing: str) -> Iterator[T]:
+def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterator[T]:
     """Silent at first. Then a self-updating line, or a plain one now and then in a batch log."""
+    total = len(items) if isinstance(items, Sized) else total
     if launched_as()[0] != 0:
         yield from items
     elif is_terminal(sys.stderr):
         columns, rows = terminal_size()
-        yield from Bar(items, doing, leave=False, delay=2, miniters=1, ncols=columns, nrows=rows)
+        yield from Bar(
+            items, doing, total, leave=False, delay=2, miniters=1, ncols=columns, nrows=rows
+        )
     else:
-        total = f"/{len(items)}" if isinstance(items, Sized) else ""
+        of_all = f"/{total}" if total else ""
         due = time.monotonic() + 6
         for done, item in enumerate(items):
             if time.monotonic() > due:
                 due = time.monotonic() + 15
-                print(f"{doing}: {done}{total}", file=sys.stderr, flush=True)
+                print(f"{doing}: {done}{of_all}", file=sys.stderr, flush=True)
             yield item

@@ -104,8 +104,8 @@ class Boxes(Task):
         self, pixels: Array, shown: Sample | Prediction, label_names: Sequence[str], enlarge: bool
     ) -> Image:
         objects = shown.instances
-        score = objects.fields.get("score")
-        return draw_boxes(pixels, objects.bbox, objects.label, label_names, score, enlarge)
+        score, ids = objects.fields.get("score"), objects.fields.get("track_id")
+        return draw_boxes(pixels, objects.bbox, objects.label, label_names, score, enlarge, ids)
 
     def arrays(self, found: Prediction) -> dict[str, Any]:
         objects = found.instances

@@ -1,4 +1,4 @@
-"""COCO: one JSON file for all images."""
+"""Writes COCO's format: one JSON file for all images."""
 
 import contextlib
 import shutil
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from chainer_det.inference.sinks.base import DatasetWriter, Labelled
+from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled
 
 _FILE = "instances_default.json"  # Datumaro takes the task and the subset from this name.
 
@@ -45,17 +45,17 @@ class COCOWriter(DatasetWriter):
         entry = {"id": id, "file_name": image.name, "width": width, "height": height}
         self._file.write(_line(entry, self._n_images))
         self._n_images += 1
-        for box in image.boxes:
-            left, top, right, bottom = box.xyxy
+        for shape in image.shapes:
+            left, top, right, bottom = shape.xyxy
             annotation = {
                 "id": self._n_boxes + 1,
                 "image_id": id,
-                "category_id": box.label + 1,
+                "category_id": shape.label + 1,
                 "bbox": [left, top, round(right - left, 3), round(bottom - top, 3)],
                 "area": round((right - left) * (bottom - top), 3),
                 "iscrowd": 0,
                 "segmentation": [],
-            }
+            } | ({"attributes": shape.fields} if shape.fields else {})
             self._boxes.write(_line(annotation, self._n_boxes))
             self._n_boxes += 1
 

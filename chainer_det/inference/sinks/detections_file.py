@@ -1,12 +1,16 @@
-"""Detections as a COCO results list, with one row on each line."""
+"""Writes detections as a COCO results list, with one row on each line."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from chainer_det.errors import RunError
+from chainer_det.inference.result import DetectionResult, further_fields
+from chainer_det.inference.sinks.base import Sink
+from chainer_det.outputs import Outputs
 from chainer_det.structures.samples import Prediction
 from chainer_det.tasks.base import Task, rows
 
@@ -25,14 +29,42 @@ def result_rows(
     label_names: Sequence[str],
     category_ids: Mapping[str, int | str],
 ) -> list[dict[str, object]]:
-    """Category ids are the annotation file's where it has them for all classes, else the labels."""
+    """Returns the rows of one image: its tasks' columns, and any further field of its objects.
+
+    Category ids are the annotation file's if it has one for every class, and else the labels.
+    """
     complete = all(name in category_ids for name in label_names)
-    results = []
-    for row in rows(tasks, found):
+    further, results = further_fields(found.instances), []
+    for i, row in enumerate(rows(tasks, found)):
         name = label_names[label := row.pop("label")]
         category = {"category_id": category_ids[name] if complete else label, "category_name": name}
+        row |= {field: values[i] for field, values in further.items() if field not in row}
         results.append({"image_id": image_id, "file_name": file, **category, **row})
     return results
+
+
+class DetectionsFile(Sink):
+    """Each image and each frame gets the next `image_id`."""
+
+    def __init__(self, path: Path, outputs: Outputs, category_ids: Mapping[str, int | str]) -> None:
+        self._path, self._outputs, self._category_ids = path, outputs, category_ids
+        self._image_id = 0
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._outputs.open(self._path) as file:
+            self._writer = ResultsWriter(file, self._path)
+            yield
+            self._writer.finish()
+
+    def add(self, result: DetectionResult) -> None:
+        names, ids = result.label_names, self._category_ids
+        own = result_rows(
+            self._image_id, result.source, result.tasks, result.prediction, names, ids
+        )
+        when = {"frame": result.frame, "time": result.time and round(result.time, 6)}
+        self._writer.add(row | {k: v for k, v in when.items() if v is not None} for row in own)
+        self._image_id += 1
 
 
 class ResultsWriter:

@@ -1,8 +1,8 @@
-"""LabelMe: one JSON file an image."""
+"""Writes LabelMe's format: one JSON file for each image."""
 
 import json
 
-from chainer_det.inference.sinks.base import DatasetWriter, Labelled
+from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled
 
 
 class LabelMeWriter(DatasetWriter):
@@ -11,14 +11,15 @@ class LabelMeWriter(DatasetWriter):
     def _write(self, image: Labelled) -> None:
         shapes: list[dict[str, object]] = [
             {
-                "label": box.name,
-                "points": [box.xyxy[:2], box.xyxy[2:]],
+                "label": shape.name,
+                "points": [shape.xyxy[:2], shape.xyxy[2:]],
                 "group_id": None,
-                "description": f"score {box.score:.3f}",
+                "description": f"score {shape.score:.3f}",
                 "shape_type": "rectangle",
                 "flags": {},
             }
-            for box in image.boxes
+            | ({"attributes": shape.fields} if shape.fields else {})
+            for shape in image.shapes
         ]
         content: dict[str, object] = {
             "version": "5.0.1",

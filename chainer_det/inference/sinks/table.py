@@ -1,4 +1,4 @@
-"""CSV: one row a box, with the columns of TensorFlow's and Roboflow's tables."""
+"""Writes a CSV table with one row for each box, in the columns of TensorFlow and Roboflow."""
 
 import contextlib
 import csv
@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from chainer_det.inference.sinks.base import DatasetWriter, Labelled
+from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled
 
 _HEADINGS = ("filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax")
 _FORMULA = re.compile(r"'*[=+\-@]")
@@ -22,16 +22,22 @@ class CSVWriter(DatasetWriter):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
         with self._outputs.stage(self._folder / self.annotations) as self._file:
-            self._write_rows([_HEADINGS])
             yield
 
     def _write(self, image: Labelled) -> None:
-        # A spreadsheet would run a cell that starts like a formula.
+        headings = [*_HEADINGS, *image.field_names]
+        # Other programs would take an apostrophe for a part of the path.
         path = f"./{image.path}" if _FORMULA.match(image.path) else image.path
-        boxes = [[f"'{b.name}" if _FORMULA.match(b.name) else b.name, *b.xyxy] for b in image.boxes]
-        self._write_rows([path, *image.size[::-1], *box] for box in boxes or [[""] * 5])
+        objects = [[shape.name, *shape.xyxy, *shape.fields.values()] for shape in image.shapes]
+        rows = [[path, *image.size[::-1], *row] for row in objects or [[""] * len(headings[3:])]]
+        self._file.write(encode_rows([headings, *rows] if self._is_empty else rows))
 
-    def _write_rows(self, rows: Iterable[Sequence[object]]) -> None:
-        text = io.StringIO()
-        csv.writer(text).writerows(rows)
-        self._file.write(text.getvalue().encode())
+
+def encode_rows(rows: Iterable[Sequence[object]]) -> bytes:
+    """Encodes CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row]
+        for row in rows
+    )
+    return text.getvalue().encode("utf-8", "backslashreplace")

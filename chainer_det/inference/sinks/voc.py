@@ -1,11 +1,11 @@
-"""Pascal VOC: one XML file an image."""
+"""Writes Pascal VOC's format: one XML file for each image."""
 
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from xml.etree import ElementTree
 
-from chainer_det.inference.sinks.base import DatasetWriter, Labelled
+from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled
 
 _LIST = "ImageSets/Main/default.txt"  # Datumaro reads only the images that a list names.
 
@@ -31,14 +31,20 @@ class VOCWriter(DatasetWriter):
         root = _element(
             "annotation", {**fields, "size": size, "segmented": 0, "maxima": "inclusive"}
         )
-        for box in image.boxes:
+        for shape in image.shapes:
             # VOC names the first and the last pixel, counted from 1.
-            maxima = [max(value, 1) for value in box.xyxy[2:]]
-            corners = [min(round(value + 1, 3), last) for value, last in zip(box.xyxy, maxima)]
+            maxima = [max(value, 1) for value in shape.xyxy[2:]]
+            corners = [min(round(value + 1, 3), last) for value, last in zip(shape.xyxy, maxima)]
             corners += maxima
             bndbox = dict(zip(("xmin", "ymin", "xmax", "ymax"), corners))
             flags = {"pose": "Unspecified", "truncated": 0, "difficult": 0}
-            root.append(_element("object", {"name": box.name, **flags, "bndbox": bndbox}))
+            root.append(
+                entry := _element("object", {"name": shape.name, **flags, "bndbox": bndbox})
+            )
+            if shape.fields:  # As CVAT writes them.
+                pairs = ({"name": name, "value": value} for name, value in shape.fields.items())
+                attributes = ElementTree.SubElement(entry, "attributes")
+                attributes.extend(_element("attribute", pair) for pair in pairs)
         ElementTree.indent(root)
         content = ElementTree.tostring(root, "utf-8") + b"\n"
         self._write_file(f"{self.annotations}/{image.stem}.xml", content)

@@ -1,9 +1,9 @@
-"""YOLO: one text file an image, in Ultralytics' layout."""
+"""Writes YOLO's format in Ultralytics' layout. Its rows have no room for further fields."""
 
 import json
 from collections.abc import Sequence
 
-from chainer_det.inference.sinks.base import DatasetWriter, Labelled
+from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled
 
 
 class YOLOWriter(DatasetWriter):
@@ -17,9 +17,9 @@ class YOLOWriter(DatasetWriter):
 
     def _write(self, image: Labelled) -> None:
         (height, width), lines = image.size, []
-        for box in image.boxes:
-            left, top, right, bottom = box.xyxy
+        for shape in image.shapes:
+            left, top, right, bottom = shape.xyxy
             centre = ((left + right) / 2 / width, (top + bottom) / 2 / height)
             shares = (*centre, (right - left) / width, (bottom - top) / height)
-            lines.append(f"{box.label} {' '.join(f'{share:.8f}' for share in shares)}\n")
+            lines.append(f"{shape.label} {' '.join(f'{share:.8f}' for share in shares)}\n")
         self._write_file(f"{self.annotations}/{image.stem}.txt", "".join(lines).encode())

@@ -1,0 +1,45 @@
+"""Chooses the writer for a dataset's format."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from chainer_det.data.formats.parsing.finding_files import files_under
+from chainer_det.data.video import Location
+from chainer_det.errors import UserError
+from chainer_det.inference.sinks.coco import COCOWriter
+from chainer_det.inference.sinks.dataset import DatasetWriter
+from chainer_det.inference.sinks.detections_file import FILENAME as RESULTS
+from chainer_det.inference.sinks.labelme import LabelMeWriter
+from chainer_det.inference.sinks.table import CSVWriter
+from chainer_det.inference.sinks.voc import VOCWriter
+from chainer_det.inference.sinks.yolo import YOLOWriter
+from chainer_det.outputs import Outputs
+
+WRITERS: dict[str, type[DatasetWriter]] = {
+    "coco": COCOWriter,
+    "voc": VOCWriter,
+    "yolo": YOLOWriter,
+    "csv": CSVWriter,
+    "labelme": LabelMeWriter,
+}
+
+
+def claim_dataset(
+    kind: str, folder: Path, outputs: Outputs, media: Mapping[Location, str], classes: list[str]
+) -> DatasetWriter:
+    """Refuses a folder in which a tool would take other files for part of the dataset."""
+    writer = WRITERS[kind](folder, outputs, media, classes)
+    others = {other.annotations for other in WRITERS.values()} - {DatasetWriter.image_folder}
+    parts = {folder / RESULTS, *writer.parts}
+    for name in files_under(folder, ("",)):
+        file = folder / name
+        if file in parts or file.parent in parts:
+            continue
+        if name.partition("/")[0] in others or outputs.is_own(file):
+            raise UserError(
+                f"{file} exists, and a folder holds only one dataset and no pictures; "
+                "choose another --out"
+            )
+    for part in writer.parts:
+        outputs.claim_all(part)
+    return writer
