@@ -1,6 +1,7 @@
 """Reads video from a file, a camera or a URL, and writes it to a file, through PyAV."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import os
@@ -83,8 +84,13 @@ class Video:
                 raise OSError(0, "it has no picture that can be decoded")
         except (av.FFmpegError, OSError) as error:
             self._resources.close()
-            # PyAV's own message has the whole URL.
-            raise UserError(f"{self.name}: not a video that opens: {error.strerror}") from None
+            what = (
+                "not a video that can be read" if isinstance(location, Path) else "cannot be opened"
+            )
+            is_tls = re.match(r"(https|rtsps|rtmps)://", self.name) and error.errno == errno.EIO
+            hint = "; if it has its own certificate, name that in SSL_CERT_FILE" if is_tls else ""
+            # The cause is left out, because PyAV's message has the whole URL.
+            raise UserError(f"{self.name}: {what}: {error.strerror}{hint}") from None
         rate = self._stream.average_rate or self._stream.guessed_rate or 0
         self.rate = Fraction(rate if 0 < rate < 1000 else 25)  # Frames a second.
         self.is_live = not isinstance(location, Path) and not self._container.duration

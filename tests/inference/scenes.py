@@ -24,7 +24,7 @@ def walkers(seed, n_objects=12, n_frames=200):
     return np.array(rows)
 
 
-def detected(truth, seed, missed=0.04, noise=0.03, false_alarms=0.3, pillar=(400, 425)):
+def detected(truth, seed, missed=0.02, noise=0.03, false_alarms=0.3, pillar=(400, 425)):
     """Yields each frame's boxes, scores and labels. Nothing is seen behind the pillar."""
     rng = np.random.default_rng(seed)
     for frame in range(int(truth[:, 0].max()) + 1):

@@ -16,6 +16,8 @@ from chainer_det.data import Shapes
 from chainer_det.errors import UserError
 from chainer_det.models.ssd.network import SSD
 from chainer_det.structures.samples import Prediction
+from chainer_det.tasks.boxes import BOXES
+from chainer_det.tasks.class_masks import CLASS_MASKS
 from tests.support import train
 
 PIXELS = Shapes("detect", 1, 64).pixels(0)[:48]
@@ -70,16 +72,16 @@ def test_the_best_threshold_belongs_to_its_weights(cli, run):
     Image.fromarray(PIXELS).save("a.png")
     predict = ["predict", run, "a.png", "--out", "out"]
     assert "run `chainer-det eval`" in cli(*predict, "--threshold", "best", status=2).err
-    assert load_detector(run).detect(PIXELS).threshold == 0.6
+    assert load_detector(run).detect(PIXELS).threshold == 0.5
     load_detector(run).thresholds.save_best(0.125)
-    assert "Threshold 0.5 (the default)" in cli(*predict).out
+    assert "Threshold 0.125 (the best F1" in cli(*predict).out
     assert "Threshold 0.9999 (as given)" in cli(*predict, "--threshold", "0.9999").out
     assert "Threshold 0.125 (the best F1" in cli(*predict, "--threshold", "best").out
     result = load_detector(run).detect(PIXELS)
     rows = json.loads(Path("out/detections.json").read_text())
     assert result.threshold == 0.125 and len(result) == len(rows) > 0
     shutil.copy(run / "snapshot_iter_1", run / "model.npz")
-    assert load_detector(run).detect(PIXELS).threshold == 0.6
+    assert load_detector(run).detect(PIXELS).threshold == 0.5
 
 
 def test_masks_are_written_as_labels_and_overlays(cli, run, monkeypatch):
@@ -87,8 +89,10 @@ def test_masks_are_written_as_labels_and_overlays(cli, run, monkeypatch):
     monkeypatch.setattr(
         SSD, "detect", lambda self, images: [Prediction(class_mask=mask) for _ in images]
     )
+    monkeypatch.setattr(SSD, "tasks", (BOXES, CLASS_MASKS))
     Image.fromarray(PIXELS).save("a.png")
     cli("predict", run, "a.png", "--out", "out")
+    assert not load_detector(run).detect(PIXELS, classes=Shapes.label_names[0]).mask.any()
     np.testing.assert_array_equal(Image.open("out/masks/a.png"), mask)
     is_tinted = (np.asarray(Image.open("out/a.png")) != PIXELS).any(axis=2)
     np.testing.assert_array_equal(is_tinted, mask > 0)

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -93,6 +94,19 @@ def test_the_dataset_reads_back(predict, kind):
     if kind == "csv":
         with open("moved/out/annotations.csv", encoding="utf-8") as file:
             assert not [cell for row in csv.reader(file) for cell in row if cell.startswith("=")]
+
+
+@pytest.mark.parametrize("kind", ["coco", "voc", "csv", "labelme"])
+def test_a_further_field_is_written_and_the_dataset_still_reads(predict, monkeypatch, kind):
+    found = Prediction.of(BOXES, np.int32([4, 1, 3]), np.float32([0.7, 0.8, 0.9])).instances
+    found = found.replace(ripeness=np.array([[-71, 1], [-82, 2], [-93, 3]]))
+    monkeypatch.setattr(SSD, "detect", lambda _, images: [Prediction(found[:0]), Prediction(found)])
+    predict(blank_image("a.png"), blank_image("b.png"), "--format", kind)
+    rows = json.loads(Path("out/detections.json").read_text())
+    assert [row["ripeness"][0] for row in rows] == [-93, -82, -71]
+    texts = [text for file, text in contents("out").items() if file.suffix != ".png"]
+    assert any(re.search(rb"(?s)ripeness.*-93.*-82.*-71", text) for text in texts)
+    np.testing.assert_allclose(read_back().record(1).bbox, BOXES[::-1], atol=1e-3)
 
 
 @pytest.mark.parametrize("exif", ["apply", "ignore"])
