@@ -123,7 +123,10 @@ def _extend(
     keys: Mapping[str, Any],
     comm: Communicator | None = None,
 ) -> None:
-    """`keys` are the builder's. `comm` is given for an extension that runs on all ranks."""
+    """Adds an extension, with the `keys` that the builder handles, such as `trigger`.
+
+    `comm` is given for an extension that runs on all ranks.
+    """
     default: Trigger = getattr(extension, "trigger", (1, "iteration"))
     trigger: TriggerFunction = as_trigger(keys.get("call_on") or keys.get("trigger") or default)
     if comm and not isinstance(trigger, PlannedTrigger):
@@ -181,7 +184,7 @@ def _default_evaluator(context: Context) -> Evaluating:
 def _add_missing(
     trainer: Trainer, added: list[Extension], scorer: Evaluating | None, context: Context
 ) -> None:
-    """Every run has a log, a last snapshot and, if it is scored, its best weights."""
+    """Adds what every run has: a log, a last snapshot and, if it is scored, its best weights."""
 
     def lacks(kind: type) -> bool:
         return not any(isinstance(extension, kind) for extension in added)
@@ -205,7 +208,7 @@ def _add_missing(
 
 
 def _require_reported(trainer: Trainer, added: list[Extension]) -> None:
-    """A trigger that watches a misspelt key would silently never fire."""
+    """Refuses a trigger that watches a misspelt key, which would silently never fire."""
     reported = {e.name: e.score_names for e in added if isinstance(e, Evaluating) and e.score_names}
     for watcher in watchers_of(trainer):
         key = watcher.best.key

@@ -43,7 +43,7 @@ def draw_boxes(
     enlarge: bool = True,
     track_ids: np.ndarray | None = None,
 ) -> Image.Image:
-    """`pixels` is HWC uint8 RGB. Without `enlarge`, the picture has the same size.
+    """Draws on a copy of HWC uint8 RGB `pixels`, which keeps its size unless `enlarge` is set.
 
     Lines and captions are sized by their box. If any caption finds no room, a legend is added.
     """
@@ -89,7 +89,7 @@ def draw_boxes(
 
 
 class Text:
-    """One line, with a margin."""
+    """One line of text, with a margin around it."""
 
     def __init__(self, text: str, font_size: int) -> None:
         self._text, self._font = legible(text, font_size)
@@ -146,7 +146,7 @@ def _shortened(name: str) -> str:
 
 
 def _corners(box: Array | Sequence[int]) -> tuple[int, int, int, int]:
-    """Pillow's form, which includes the last row and column."""
+    """Converts a box to Pillow's form, which includes the last row and column."""
     top, left, bottom, right = map(int, box)
     return left, top, max(left, right - 1), max(top, bottom - 1)
 
@@ -157,7 +157,7 @@ def save_picture(image: Image.Image, path: Path) -> None:
 
 
 def encode_picture(image: Image.Image, suffix: str) -> bytes:
-    """As PNG for the suffix `.png`, and else as JPEG."""
+    """Encodes as PNG for the suffix `.png`, and else as JPEG."""
     content, kind = io.BytesIO(), "PNG" if suffix == ".png" else "JPEG"
     image.save(content, kind, quality=92, compress_level=1)  # Photographs barely shrink further.
     return content.getvalue()

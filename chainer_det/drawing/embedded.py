@@ -24,7 +24,7 @@ class Chart(NamedTuple):
 def chart(
     curves: Mapping[str, Points], x_label: str, y_label: str, unit_square: bool = False
 ) -> Chart:
-    """A line chart without a legend. `unit_square` fixes both axes to the range from 0 to 1."""
+    """Draws a line chart without a legend. With `unit_square`, both axes run from 0 to 1."""
     figure = Figure(figsize=(4.6, 3.2), dpi=130, layout="constrained")
     axes, palette = figure.subplots(), colormaps["tab10" if len(curves) <= 10 else "tab20"]
     colours = {name: colors.to_hex(palette(i % palette.N)) for i, name in enumerate(curves)}
@@ -40,7 +40,7 @@ def chart(
 
 
 def photo(pixels: np.ndarray, max_side: int, max_bytes: int) -> str:
-    """The address of an HWC uint8 RGB image, which is reduced until it meets both limits."""
+    """Returns the address of an HWC uint8 RGB image, reduced until it meets both limits."""
     scale = min(1.0, max_side / max(pixels.shape[:2]))
     while True:
         size = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]

@@ -13,14 +13,14 @@ _BUNDLED = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
 
 
 def legible(text: str, size: int) -> tuple[str, ImageFont.FreeTypeFont]:
-    """`text` and a font with all its letters. If none is installed, `text` in Latin letters."""
+    """Returns `text` and a font for it. If no font has its letters, it is spelt in Latin ones."""
     path = _font_for(frozenset(letter for letter in text if not " " <= letter <= "~"))
     return (text, _load(path, size)) if path else (anyascii(text), _load(_default_font(), size))
 
 
 @functools.cache
 def _font_for(letters: frozenset[str]) -> str | None:
-    """A font with ASCII and these letters. Captions that differ only in a score share an entry."""
+    """Finds a font that has both ASCII and these letters."""
     if not letters:
         return _default_font()
     from matplotlib import ft2font  # Slow to import, and most names are ASCII.
@@ -38,7 +38,7 @@ def _font_for(letters: frozenset[str]) -> str | None:
 
 @functools.cache
 def _default_font() -> str:
-    """Matplotlib's own, which some distributions move elsewhere."""
+    """Returns the path of Matplotlib's own font, which some distributions move elsewhere."""
     path = metadata.distribution("matplotlib").locate_file(_BUNDLED)
     if os.path.isfile(str(path)):
         return str(path)

@@ -10,12 +10,12 @@ _VOID_COLOUR = (0, 0, 0)
 
 
 def palette(n_values: int) -> Array:
-    """The RGB colour of each value of a mask: black for 0, and else that of the class's boxes."""
+    """Returns the RGB colour of each value of a mask: black for 0, and else that of its boxes."""
     return np.array([(0, 0, 0), *map(class_colour, range(n_values - 1))], np.uint8)
 
 
 def overlay(pixels: Array, mask: Array | None) -> Array:
-    """HWC uint8 `pixels`, tinted by class. The background stays as it is, and void is darkened."""
+    """Tints HWC uint8 `pixels` by class. The background stays as it is, and void is darkened."""
     if mask is None:
         return pixels
     colours = np.vstack([palette(int(mask.max()) + 1), _VOID_COLOUR]).astype(np.uint8)

@@ -11,7 +11,7 @@ MAX_CAPTIONS = 100  # More boxes than this get none.
 
 
 def place_captions(bbox: Array, sizes: Sequence[Size], picture: Size) -> dict[int, Array]:
-    """The rectangle of each caption that fits at its box, and covers no other box or caption.
+    """Returns a rectangle for each caption that fits at its box without covering anything.
 
     `sizes` may end before `bbox`. Earlier boxes choose first. Where most captions find no room,
     all are left out.
@@ -36,7 +36,7 @@ def place_captions(bbox: Array, sizes: Sequence[Size], picture: Size) -> dict[in
 
 
 def emptiest_spot(taken: Array, size: Size, picture: Size) -> Array:
-    """The rectangle of this size that covers least of `taken`, as near a corner as it can be."""
+    """Returns the rectangle of this size that covers least of `taken`, by preference a corner."""
     steps = np.linspace(0, 1, 17)
     shares = sorted(
         ((y, x) for y in steps for x in steps), key=lambda at: sum(min(s, 1 - s) for s in at)

@@ -1,4 +1,4 @@
-"""Where a detector is right and wrong, at an IoU of 0.5."""
+"""Finds where a detector is right and wrong, at an IoU of 0.5."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -79,7 +79,7 @@ class Analysis:
         self.n_boxes = np.bincount(self._true.label[self._scored], minlength=n_classes)
 
     def curve(self, label: int | None = None) -> PrecisionRecall:
-        """Of one class, or of all together."""
+        """Returns the curve of one class, or of all classes together."""
         chosen = (self._outcome != IGNORED) & (label is None or self._label == label)
         order = np.argsort(-self._score[chosen], kind="stable")
         score, n_hits = self._score[chosen][order], np.cumsum(self._outcome[chosen][order] >= 0)
@@ -99,14 +99,14 @@ class Analysis:
         }
 
     def precision_and_recall(self, label: int, threshold: float) -> tuple[float, float]:
-        """NaN for the precision without detections, and for the recall without boxes."""
+        """Returns both. The precision is NaN without detections, and the recall without boxes."""
         outcome = self._outcome[(self._label == label) & (self._score >= threshold)]
         n_hits = np.sum(outcome >= 0)
         with np.errstate(invalid="ignore"):
             return n_hits / np.sum(outcome != IGNORED), n_hits / self.n_boxes[label]
 
     def suspects(self, threshold: float) -> list[Suspect]:
-        """One for each object, surest first. Duplicates and loose boxes are the model's faults."""
+        """Returns one for each object, surest first. Duplicates and loose boxes do not count."""
         rows = self._false_alarms(threshold)
         own, other = nearest(self._found.only(rows), self._true, np.ones_like(self._scored))
         # How sure the model is of each true box's own class. The extra entry is for NO_BOX.
@@ -175,7 +175,7 @@ class Analysis:
         return missed, false_alarms, np.append(missed, NO_BOX)[boxes]
 
     def _false_alarms(self, threshold: float) -> Array:
-        """Surest first."""
+        """Returns the rows of the false detections that reach `threshold`, surest first."""
         chosen = (self._outcome == FALSE_ALARM) & (self._score >= threshold)
         return self._order[chosen[self._order]]
 

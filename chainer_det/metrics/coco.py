@@ -13,7 +13,7 @@ from chainer_det.structures.boxes import box_areas
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Record
 
-LIMIT = 100  # Of detections of one class in one image.
+LIMIT = 100  # COCO counts this many detections of one class in one image.
 SIZE_LIMITS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}  # Areas.
 _IOUS = np.linspace(0.5, 0.95, 10)
 
@@ -35,7 +35,7 @@ def coco_scores(
     detections: Sequence[Instances],
     n_classes: int,
 ) -> CocoScores:
-    """Crowds follow COCO's rule. Difficult boxes follow VOC's: they excuse only a match by IoU."""
+    """Scores crowds by COCO's rule. A difficult box excuses only a match by IoU, as in VOC."""
     # Equal scores are ranked by image id, as in pycocotools.
     by_id = sorted(range(len(truths)), key=lambda i: (isinstance(truths[i].id, str), truths[i].id))
     truths, detections = [truths[i] for i in by_id], [detections[i] for i in by_id]
@@ -49,7 +49,7 @@ def coco_scores(
     rankings = by_class(order, found.label, n_classes)
 
     def class_ap(outcome: np.ndarray, n_boxes: np.ndarray, limit: float) -> np.ndarray:
-        """With a row for each IoU threshold."""
+        """Returns each class's AP, with a row for each IoU threshold."""
         kept = [ranking[rank[ranking] < limit] for ranking in rankings]
         return np.array(
             [[average_precision(row[k], n) for k, n in zip(kept, n_boxes)] for row in outcome]
@@ -60,7 +60,7 @@ def coco_scores(
         return mean_of_known(hits[:n_classes] / np.where(n_boxes, n_boxes, np.nan)) / len(_IOUS)
 
     def matched(low: float, high: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Scores the objects of this range of areas: their matches, outcomes and numbers."""
+        """Returns the matches, the outcomes and the counts of boxes for this range of areas."""
         ignored = flagged | (true_area < low) | (true_area > high)
         matches = match(found, true, in_images, _IOUS, ignored, flagged, crowd)
         outcome = np.append(np.where(ignored, UNCOUNTED, HIT), FALSE).astype(np.int8)[matches]
@@ -96,7 +96,7 @@ def coco_scores(
 
 
 def _ranks(order: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """How many of its group come before each detection. `order` sorts the groups."""
+    """Counts how many of its group come before each detection. `order` sorts the groups."""
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order)) - np.searchsorted(group[order], group[order])
     return rank

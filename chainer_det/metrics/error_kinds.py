@@ -26,7 +26,10 @@ def error_costs(
     scored: Array,
     n_classes: int,
 ) -> dict[str, ErrorCost]:
-    """`matches` and `outcome` are those at an IoU of 0.5. `scored` marks the boxes that count."""
+    """Returns the count and the cost of each kind of error.
+
+    `matches` and `outcome` are those at an IoU of 0.5. `scored` marks the boxes that count.
+    """
     own, other = nearest(found, true, scored)
     # A false detection is of the first kind that fits it.
     tests = {

@@ -30,7 +30,7 @@ class Boxes(NamedTuple):
 
     @property
     def group(self) -> Array:
-        """A number for each pair of an image and a class."""
+        """Returns a number for each pair of an image and a class."""
         return self.image * (self.label.max(initial=0) + 1) + self.label
 
     def only(self, keep: Array) -> "Boxes":
@@ -60,7 +60,7 @@ def match(
     reusable: Array,
     crowd: Array,
 ) -> Array:
-    """COCO's matching. Returns each detection's box or NO_BOX, with a row for each IoU threshold.
+    """Matches as COCO does. Returns each detection's box or NO_BOX, in a row for each threshold.
 
     The detections in `order` each take the free box of their class that they overlap most, and an
     `ignored` one only if no other will do. A `reusable` box stays free. The overlap with a `crowd`

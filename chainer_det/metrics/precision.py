@@ -15,7 +15,7 @@ def by_class(order: Array, label: Array, n_classes: int) -> list[Array]:
 
 
 def average_precision(outcome: Array, n_boxes: int) -> float:
-    """`outcome` holds one class's detections, best first. NaN if the class has no boxes."""
+    """Returns the AP of one class's outcomes, which come best first, or NaN without boxes."""
     if not n_boxes:
         return np.nan
     ranks = np.flatnonzero(outcome[outcome != UNCOUNTED]) + 1

@@ -18,7 +18,7 @@ def voc_average_precision(
     use_07_metric: bool = False,
     iou_thresh: float = 0.5,
 ) -> np.ndarray:
-    """Each class's AP; NaN for one without boxes.
+    """Returns each class's AP, or NaN for a class without boxes.
 
     Difficult boxes follow VOC's rule, and crowds COCO's.
     """

@@ -25,7 +25,7 @@ _MAX_PIXELS_AT_ONCE = 16_000_000
 
 class Predictor(Protocol):
     def detect(self, images: Iterable[Array]) -> list[Prediction]:
-        """One batch of HWC RGB images from 0 to 255, of any real type.
+        """Predicts one batch of HWC RGB images from 0 to 255, of any real type.
 
         `images` may decode each when it is asked for; a predictor lets go of it before the next.
         """
@@ -49,18 +49,18 @@ class DetectorModel(chainer.Chain):
 
     @abc.abstractmethod
     def set_input_size(self, size: int | Size) -> None:
-        """Predict at another size than the model was built for. Its weights stay as they are."""
+        """Makes the model predict at another size than it was built for, with the same weights."""
 
     @abc.abstractmethod
     def check_pretrained(self, source: str | Path) -> None:
-        """Refuse a `pretrained` that cannot work, without downloading it."""
+        """Refuses a `pretrained` that cannot work, without downloading it."""
 
     @abc.abstractmethod
     def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        """With `label_names`, a whole detector's classes are matched to them by name."""
+        """Loads a backbone or a whole detector, whose classes are matched to `label_names`."""
 
     def detection_limit(self) -> int | None:
-        """The most objects that it can find in one image, if there is a limit."""
+        """Returns the most objects that it can find in one image, if there is a limit."""
         return self.max_detections
 
     def predict(self, imgs: Sequence[Array]) -> tuple[list[Array], list[Array], list[Array]]:

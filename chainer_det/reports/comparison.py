@@ -89,7 +89,7 @@ def _cell(key: str, value: float | None) -> object:
 
 
 def _prediction_seconds(detector: Detector, dataset: DetectionDataset | None) -> float | None:
-    """The median for one decoded image. Timing the scoring would charge one run for compiling."""
+    """Returns the median time for one decoded image, which leaves out any compiling."""
     if dataset is None:
         return None
     detector.use_preset("visualize")

@@ -79,7 +79,10 @@ def describe_fit(
     fitted: Collection[str],
     tiles: Tiles | None,
 ) -> FitReport:
-    """`node` is the config's model, and `fitted` names its settings that `auto` chose."""
+    """Compares a sample of the training boxes with the model's input and anchors.
+
+    `node` is the config's model, and `fitted` names its settings that `auto` chose.
+    """
     indices = np.unique(np.linspace(0, len(dataset) - 1, MAX_IMAGES_MATCHED).astype(int)).tolist()
     by_size, areas = defaultdict(list), []
     for i in indices:
@@ -105,7 +108,7 @@ def describe_fit(
 
 
 def _count_misfits(boxes: Mapping[Size, Array], chain: TrainChain) -> Counter[Misfit] | None:
-    """`boxes` are by input size. None if the model has no anchors."""
+    """Counts the boxes, given by input size, that fit no anchor. Returns None without anchors."""
     misfits = Counter[Misfit]()
     for input_size, bbox in progress(boxes.items(), "Matching anchors"):
         if (anchors := chain.anchors(input_size)) is None:
@@ -146,7 +149,7 @@ def write_previews(loader: Loader, tasks: Sequence[Task], folder: Path, outputs:
 
 
 def plot_schedules(trainer: Trainer, folder: Path, outputs: Outputs) -> None:
-    """`lr.png`, and a plot for each other setting that follows a schedule."""
+    """Writes `lr.png`, and a plot for each other setting that follows a schedule."""
     optimizer, timeline = trainer.updater.get_optimizer("main"), Timeline.of(trainer)
     step_size = step_size_name(optimizer)
     settings = {step_size: Setting(optimizer, step_size)} if step_size else {}

@@ -30,7 +30,7 @@ class _Row(msgspec.Struct, gc=False):
 
 
 def read_results(path: Path, dataset: DetectionDataset, reduced: bool = False) -> list[Instances]:
-    """Each image's detections. File and class names are matched before ids.
+    """Returns each image's detections. File and class names are matched before ids.
 
     `reduced` says that the config leaves classes out, so rows of unknown classes are dropped.
     """
@@ -107,7 +107,7 @@ class _ImageIndex:
         raise UserError(f"{where}: the file {row.file_name!r} {problem} {files}")
 
     def _with_longest_ending(self, parts: list[str]) -> list[int]:
-        """The images that share most of this path's end. An exact spelling wins."""
+        """Returns the images that share most of this path's end. An exact spelling wins."""
         for start in range(len(parts)):
             ending = parts[start:]
             if found := self._by_ending.get(tuple(map(fold, ending))):

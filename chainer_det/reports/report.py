@@ -70,7 +70,7 @@ def _box_sections(boxes: BoxResults, scores: Scores, by_class: Table) -> dict[st
 
 
 def _section(run: ScoredRun, task: Task, table: Table | None) -> dict[str, object]:
-    """Gathers the part of the page for any task but boxes. It is not scored without labels."""
+    """Gathers the part of the page for any task but boxes. Without labels, it has no `table`."""
     assert run.dataset is not None
     colours, confusion = {}, None
     if task == CLASS_MASKS:
@@ -141,6 +141,6 @@ def _precision_charts(boxes: BoxResults, labels: list[int]) -> list[Chart]:
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> Points:
-    """At most 1,500 points, dense at the start, where a curve changes fastest."""
+    """Keeps at most 1,500 points, most densely at the start, where a curve changes fastest."""
     chosen = np.unique(np.geomspace(1, len(x), 1500).astype(int).clip(1, len(x))) - 1
     return list(zip(x[chosen].tolist(), y[chosen].tolist()))

@@ -132,7 +132,7 @@ def _around_miss(scored: BoxResults, miss: Miss) -> _Crop:
     if miss.cause == "other class":
         return _Crop(miss.image, boxes, f"taken for {name} {score:.2f}")
     # Rounding up could make the score read as the threshold.
-    return _Crop(miss.image, boxes, f"scored only {np.floor(100 * score) / 100:.2f}")
+    return _Crop(miss.image, boxes, f"scored only {np.floor(100 * score + 1e-4) / 100:.2f}")
 
 
 def label_error_crops(scored: BoxResults) -> list[Picture]:

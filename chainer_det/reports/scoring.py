@@ -47,7 +47,7 @@ def evaluate(
     weights: str | Path = "last",
     overrides: Iterable[str] = (),
 ) -> Scores | None:
-    """What `chainer-det eval --json` prints. Under MPI, ranks other than 0 get None.
+    """Returns what `chainer-det eval --json` prints. Under MPI, ranks other than 0 get None.
 
     `run` is a run folder or a config. `split` is "valid", "test" or "train", `weights` is "last",
     "best" or a file, and `overrides` are texts such as "data.valid.split=test".
@@ -71,7 +71,7 @@ def score_run(
     split: str,
     insize: int | Size | None = None,
 ) -> tuple[ScoredRun | None, Detector]:
-    """Only rank 0 gets the scores. A model without `predict` gets its train chain's values."""
+    """Scores a run folder or a config on one split. Only rank 0 gets the scores."""
     source = Path(source)
     tree = saved_tree(source, overrides)
     config = _config_to_score(tree, overrides, split, source)
@@ -170,7 +170,7 @@ def _extension(config: Config, kind: str) -> Mapping[str, Any]:
 def keep_threshold(
     scored: ScoredRun, detector: Detector, split: str, overrides: Iterable[str]
 ) -> bool:
-    """Save the best F1's threshold if it is from a run's own validation data and settings.
+    """Saves the best F1's threshold if it is from a run's own validation data and settings.
 
     Returns whether it was saved.
     """
@@ -183,7 +183,7 @@ def keep_threshold(
 
 
 def score_file(source: str, overrides: Iterable[str], results: Path, split: str) -> ScoredRun:
-    """`source` is a config or a run folder."""
+    """Scores a COCO results file on the data of `source`, a config or a run folder."""
     config, run = load_config(source, overrides), run_folder(Path(source))
     stored = StoredRun.open(run) if run and (run / LAST_WEIGHTS).exists() else None
     _require_split(config["data"], split, source)
@@ -200,12 +200,12 @@ def score_file(source: str, overrides: Iterable[str], results: Path, split: str)
 
 
 def read_log(source: Path) -> list[dict[str, Any]]:
-    """Empty for a config, and for a run that has not written one."""
+    """Returns the entries of a run's log. A config, or a run without a log, gives none."""
     return stored_run.read_log(run) if (run := run_folder(source)) else []
 
 
 def _facts(stored: StoredRun | None, splits: Splits, split: str) -> Scores:
-    """Say what the scores are of."""
+    """Says which weights were scored, and what the scores leave out."""
     left_out = (found.count for found in splits.problems.get(split, ()) if found.kind == SEEN)
     return {
         "weights": stored and str(stored.file),
@@ -217,7 +217,7 @@ def _facts(stored: StoredRun | None, splits: Splits, split: str) -> Scores:
 
 
 def _take_new_data_whole(data: Section, overrides: Sequence[str], split: str) -> None:
-    """Nothing is trained, so data that an override brings in needs no Holdout."""
+    """Drops the Holdout if an override brings in other data, since nothing is trained on it."""
     keys = {text.partition("=")[0].strip() for text in overrides}
     node = data.get(split)
     is_holdout = isinstance(node, dict) and node.get("type") == "Holdout"
@@ -243,7 +243,7 @@ def _require_split(data: Mapping[str, object], split: str, source: object) -> No
 
 
 def _config_to_score(tree: Section, overrides: Sequence[str], split: str, source: Path) -> Config:
-    """Check the config without the splits that are not needed, whose files may be gone."""
+    """Checks the config without the splits that are not needed, whose files may be gone."""
     tree = copied(tree)
     if tree["data"].get("path"):
         tree["data"] = spell_out(tree["data"], Place().child(tree, "data"))

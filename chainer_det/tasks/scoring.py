@@ -29,8 +29,8 @@ def score_tasks(
 ) -> Scored:
     """Scores each task, and keeps the whole predictions for the images in `examples`.
 
-    Every rank must call it, and only rank 0's result is not empty. Ranks take whole batches, so
-    that an image has the same neighbours, and so the same padding, on any number of ranks.
+    Every rank must call it, and only rank 0's result is not empty. Ranks take whole batches of
+    a fixed size, since a user's model may pad an image to the size of the others in its batch.
     """
     measured, kept = {}, {}
     for start in progress(range(0, len(dataset), BATCH_SIZE)[comm.rank :: comm.size], "Detecting"):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from chainer_det.data import Shapes
 from chainer_det.drawing.embedded import photo
 from chainer_det.reports.scoring import evaluate
 from tests.metrics.test_mask_scores import PAIRS, SEGNET
-from tests.support import blank_image, experiment, logged, train, write
+from tests.support import blank_image, experiment, logged, table_after, train, write
 
 
 def square(x, y=0, side=20):
@@ -28,7 +29,18 @@ def score_rows(cli, labels, found, *flags):
     ]
     data = [f"data.{split}={{type: CSV, annotations: a.csv}}" for split in ("train", "valid")]
     file = write("found.json", json.dumps(results))
-    return json.loads(cli("eval", experiment(), *data, "--detections", file, "--json", *flags).out)
+    return json.loads(
+        cli(
+            "eval",
+            experiment(),
+            *data,
+            "data.overlap=allow",
+            "--detections",
+            file,
+            "--json",
+            *flags,
+        ).out
+    )
 
 
 def test_each_kind_of_error_in_a_case_worked_by_hand(cli):
@@ -66,6 +78,33 @@ def test_each_kind_of_error_in_a_case_worked_by_hand(cli):
     assert "dog 0.75, labelled cat" in page and "cat 0.95, not labelled" in page
 
 
+def test_the_report_explains_misses_that_the_table_of_errors_does_not_count(cli):
+    labels = [("cat", square(x, side=20 + x // 50)) for x in range(0, 350, 50)]
+    labels.append(("dog", square(0, 100)))
+    found = [(*label, 0.9) for label in (*labels[:3], labels[-1])]
+    found += [("dog", labels[3][1], 0.95), ("cat", labels[4][1], 0.129), ("cat", square(260), 0.1)]
+    found += [("cat", square(100, 150), 0.5)] * 9
+    scores = score_rows(cli, labels, found, "--out", "out")
+    assert scores["best_f1"]["threshold"] == 0.9 and scores["errors"]["miss"]["count"] == 1
+    report = Path("out/report.html")
+    assert table_after("Confusion matrix", report)[1] == ["cat", "3", "1", "3"]
+    causes = [row[:2] for row in table_after("Missed objects", report)[1:]]
+    assert causes == [["other class", "1"], ["low score", "1"], ["no box", "2"]]
+    gallery = report.read_text().split("Missed objects</h2>")[1].split("<h2>")[0]
+    assert re.findall("<h3>(.*)</h3>", gallery) == ["cat: 4 of 7 missed"]
+    notes = ["taken for dog 0.95", "scored only 0.12", "no box fits it", "no box fits it"]
+    assert re.findall("<strong>(.*)</strong>", gallery) == notes
+    assert "uses no threshold" in report.read_text()
+
+
+def test_the_gallery_is_bounded_and_starts_with_the_most_missed_class(cli):
+    labels = [(f"c{c}", square(12 * i, 12 * c, 10)) for c in range(12) for i in range(c + 5)]
+    score_rows(cli, labels, [], "--out", "out")
+    gallery = Path("out/report.html").read_text().split("Missed objects</h2>")[1].split("<h2>")[0]
+    assert re.findall("<h3>(.*):", gallery) == [f"c{c}" for c in range(11, 1, -1)]
+    assert gallery.count("<figure>") == 60
+
+
 def test_errors_are_counted_beyond_cocos_limit(cli):
     labels = [("cat", square(x, y, 8)) for x in range(0, 400, 10) for y in range(0, 40, 10)]
     scores = score_rows(cli, labels, [(*label, 0.9) for label in labels])
@@ -82,15 +121,16 @@ def test_only_a_runs_own_validation_saves_its_threshold(cli):
     train("run", "stop=[4,iteration]")
     assert evaluate("run", "train")["images"] == 10
     assert evaluate("run", overrides=["data.valid.length=2"])["images"] == 2
-    assert load_detector("run").thresholds.best() is None
+    assert load_detector("run").thresholds.best is None
     printed = cli("eval", "run", "--json")
     scores, report = json.loads(printed.out), Path("run/report.html").read_text()
-    assert load_detector("run").thresholds.best() == scores["best_f1"]["threshold"]
+    assert load_detector("run").thresholds.best == scores["best_f1"]["threshold"]
     assert "--threshold best" in printed.err and evaluate("run") == scores
     assert "report_train.html" in cli("eval", "run", "--split=train", "data.train.length=1").out
     assert Path("run/report.html").read_text() == report
     shutil.copy("run/model.npz", "alone.npz")
-    assert json.loads(cli("eval", "exp.yaml", "--weights=alone.npz", "--json").out) == scores
+    alone = json.loads(cli("eval", "exp.yaml", "--weights=alone.npz", "--json").out)
+    assert alone == scores | {"weights": "alone.npz"}
 
 
 def test_a_segmenter_gets_mask_scores_and_no_box_tables(cli):

@@ -7,6 +7,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from chainercv.utils import bbox_iou
+from hypothesis import given
+from hypothesis import strategies as st
 
 from chainer_det.data import Record, Shapes
 from chainer_det.metrics.analysis import Analysis
@@ -34,6 +37,31 @@ def test_the_analysis_of_a_case_worked_by_hand():
     assert [part.tolist() for part in analysis.mistakes(0, 0.5)] == [[1, 2], [1, 2], [0]]
 
 
+@given(st.integers(0, 9999), st.floats(0, 1))
+def test_misses_mistakes_and_confusions_agree(seed, threshold):
+    rng = np.random.default_rng(seed)
+
+    def objects():
+        corners = rng.integers(0, 12, (rng.integers(7), 2))
+        bbox = np.hstack([corners, corners + 20]).astype("f")
+        return Instances(bbox, rng.integers(3, size=len(bbox)), score=rng.random(len(bbox)))
+
+    truths = [Record.of(None, i, (40, 40), objects()) for i in range(3)]
+    found = [objects() for _ in truths]
+    analysis = Analysis(truths, found, 3)
+    counts, misses = analysis.confusion(threshold), analysis.misses(threshold)
+    assert counts[:3].sum(axis=1).tolist() == analysis.n_boxes.tolist()
+    assert counts[:, :3].sum() == sum((own.score >= threshold).sum() for own in found)
+    assert sum(miss.cause != "other class" for miss in misses) == counts[:3, 3].sum()
+    expected = [(i, box) for i in range(3) for box in analysis.mistakes(i, threshold).missed]
+    assert [miss[:2] for miss in misses] == expected
+    for image, box, cause, detection in (miss for miss in misses if miss.cause != "no box"):
+        truth, own = truths[image], found[image][[detection]]
+        assert bbox_iou(truth.bbox[[box]], own.bbox) >= 0.5
+        is_faint = cause == "low score"
+        assert (own.score < threshold) == is_faint == (own.label == truth.label[box])
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
@@ -56,7 +84,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(cli):
         f"image,xmin,ymin,xmax,ymax,label\n{file},10,10,50,50,{name}\n{file},1,1,3,3,{name}\n",
     )
     data = [f"data.{split}={{type: CSV, annotations: boxes.csv}}" for split in ("train", "valid")]
-    train("run", "stop=[2,iteration]", *data)
+    train("run", "stop=[2,iteration]", "data.overlap=allow", *data)
     assert "best F1" in cli("eval", "run").out
     page = Page("run/report.html")
     assert name in page.text and file in page.text and not page.tags & {"b", "u", "script", "link"}

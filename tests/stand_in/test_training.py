@@ -7,6 +7,7 @@ from chainer_det import load_detector
 from chainer_det.runtime import gpu_settings
 from tests.stand_in.support import cupy
 from tests.support import (
+    ALL_MODELS,
     MODELS,
     arrays,
     assert_same_arrays,
@@ -54,7 +55,7 @@ def assert_alike(first, second, tolerance=5e-4):
     )
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", ALL_MODELS)
 def test_a_family_trains_as_on_the_cpu_and_moves_between_them(family, library):
     experiment(family)
     train("cpu", *SHORT)

@@ -78,7 +78,7 @@ class ClassifierTrainChain(TrainChain[Labelled]):
 
 
 def _overlap(predicted: Array, true: Array) -> dict[str, Array]:
-    """Means over the images, so that they do not depend on how a batch is divided.
+    """Returns means over the images, which do not depend on how a batch is divided.
 
     An image that has no class and gets none has a precision and a recall of 1.
     """

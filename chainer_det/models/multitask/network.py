@@ -85,7 +85,7 @@ class MultiTask(ssd.SSDPrediction):
 
 
 def _likeliest(logits: Array, size: Size) -> Array:
-    """Each pixel's class at `size`. One class at a time is held at that size."""
+    """Returns each pixel's class at `size`, and holds only one class at a time at that size."""
     mask, best = np.zeros(size, np.int16), np.full(size, -np.inf, np.float32)
     for value, plane in enumerate(logits):
         plane = cv2.resize(np.ascontiguousarray(plane, np.float32), size[::-1])

@@ -115,9 +115,9 @@ class ScoreEvaluator(Evaluator):
         return self._over_classes(metrics.roc_auc_score, true, probability, defined)
 
     def _decisions(self, logits: Array, targets: Array) -> tuple[Array, Array, Array, bool]:
-        """For each example and class: the truth, the decision and its probability.
+        """Returns the truth, the decision and its probability, for each example and class.
 
-        Also whether an example can have several classes.
+        The fourth value says whether an example can have several classes.
         """
         classes = np.arange(logits.shape[1])
         if targets.shape[1] == 1 and targets.dtype.kind in "iu":
@@ -137,7 +137,7 @@ class ScoreEvaluator(Evaluator):
     def _over_classes(
         self, score: Callable[[Array, Array], float], true: Array, found: Array, defined: Array
     ) -> float:
-        """Classes whose score is not `defined` on this data are left out of the mean."""
+        """Averages `score` over the classes for which it is `defined` on this data."""
         if not (defined.any() and true.any()):
             return math.nan
         if self._average == "micro":

@@ -68,11 +68,11 @@ class Evaluator(Evaluating):
         return on_main(self._comm, lambda: self._summarise(batches))
 
     def _keep(self, inputs: object) -> tuple[Array, ...]:
-        """What `_score` needs of a batch. The train chain has just been called with `inputs`."""
+        """Returns what `_score` needs of a batch. The chain has just been called with `inputs`."""
         return ()
 
     def _score(self, kept: list[tuple[Array, ...]]) -> dict[str, float]:
-        """For subclasses: scores that need all batches at once."""
+        """Lets a subclass add scores that need all batches at once."""
         return {}
 
     def _summarise(self, batches: list[_BatchResult]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from chainer_det.models.train_chain import TrainChain
 from chainer_det.models.weights.npz import arrays_of
 from chainer_det.training.update import loss_scaling
 from tests.support import (
-    MODELS,
+    ALL_MODELS,
     arrays,
     assert_same_arrays,
     assert_same_run,
@@ -58,13 +58,10 @@ def uneven_data(family):
     return f"data.train=[{shapes}, {{type: CSV, annotations: a.csv}}]"
 
 
-@pytest.mark.parametrize("family", [*MODELS, "classifier"])
+@pytest.mark.parametrize("family", ALL_MODELS)
 def test_accumulation_equals_the_larger_batch(family):
-    experiment(family if family in MODELS else "ssd")
+    experiment(family)
     common = [FROZEN_NORMS, uneven_data(family)]
-    if family == "classifier":
-        model = "{type: Classifier, backbone: {type: Tiny, width: 4}, multi_label: true}"
-        common += [f"model={model}", "data.augment=[]"]
     (whole, reports, _), (parts, part_reports, _) = (
         first_gradients(*common, *more) for more in ((), IN_PARTS)
     )
