@@ -127,7 +127,7 @@ def test_check_advises_on_anchors_and_draws_previews(cli, family):
     blank_image("a.png", 640, 640)
     write("a.csv", "a.png,0,0,9,9,梨\na.png,20,20,29,29,梨\na.png,100,100,380,380,pear\n")
     data = "data={train: {type: CSV, annotations: a.csv}, valid: {type: CSV, annotations: a.csv}}"
-    printed = cli("check", experiment(family), data, "--preview", "look").out
+    printed = cli("check", experiment(family), data, "data.overlap=allow", "--preview", "look").out
     assert "66.7% of training boxes" in printed and "a small box has only" in printed
     assert re.search(r"set (model\.\w+=\d+, or )?tiles=\d+\.", printed)
     assert "in the training data too" in printed
