@@ -14,6 +14,7 @@ from chainer_det.data.classification import ClassFolders
 from chainer_det.data.holdout import Holdout
 from chainer_det.models import adapters, anchor_free, classifier, faster_rcnn, multitask, ssd, yolo
 from chainer_det.models.backbones import dinov2, resnet, tiny
+from chainer_det.models.detr.network import DETR
 from chainer_det.models.family import Family
 from chainer_det.training.evaluators import pictures, predictions
 from chainer_det.training.evaluators.scores import ScoreEvaluator
@@ -50,6 +51,7 @@ FAMILIES = (
 )
 
 MODELS = {name: entry for family in FAMILIES for name, entry in family.models.items()}
+MODELS["DETR"] = Entry(DETR)  # It does not train, so it is not a family.
 
 BACKBONES = {
     "Tiny": Entry(tiny.Tiny),

@@ -26,6 +26,7 @@ from chainer_det.data.pixel_range import PixelRange
 from chainer_det.data.separation import Overlap
 from chainer_det.data.tiles import TilesSetting
 from chainer_det.data.validation.cleaning import Inverted, Repeated
+from chainer_det.errors import UserError
 from chainer_det.kernels.plug import Kernels
 from chainer_det.registry import SLOTS
 from chainer_det.runs.folder import CONFIG, INFO, read_info
@@ -148,6 +149,11 @@ def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) ->
     edited = {text.partition("=")[0].strip() for text in overrides} - {"out", "device"}
     if edited or (config.origins.get("pace") or IN_CODE).source != str(file):
         config.pop("pace", None)  # Another experiment has another pace.
+    if isinstance(model := config.get("model"), dict) and model.get("type") == "DETR":
+        raise UserError(
+            f"{path}: DETR predicts, scores and exports, but does not train. To learn your own "
+            "classes, train `finetune`, or `finetune_large`, which starts from DETR's backbone."
+        )
     return checked(config)
 
 

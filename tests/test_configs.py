@@ -26,7 +26,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", bundled_configs())
+@pytest.mark.parametrize("name", [name for name in bundled_configs() if name != "detr"])
 def test_bundled_config(name):
     two_stage = ["model.min_size=96", "model.max_size=128"] if "rcnn" in name else []
     darknet = ["train_chain.sizes=[64]", "updater.accumulate=1"] if "voc/yolo" in name else []

@@ -23,6 +23,7 @@ from chainer_det.runtime.world import Alone, Communicator, on_main
 Rename = Mapping[str, str | None]
 
 SPLITS = ("train", "valid", "test")
+OTHER_CLASSES = "boxes left out, since their class is not among those trained"
 
 
 Source = Dataset | Holdout
@@ -195,8 +196,7 @@ def _join(
         dropped = Counter(joined.dropped_classes())
         if dropped:
             examples = [f"{count} of {label}" for label, count in dropped.most_common(N_EXAMPLES)]
-            kind = "boxes left out, since their class is not among those trained"
-            splits.problems[name].append(Problem(kind, dropped.total(), examples))
+            splits.problems[name].append(Problem(OTHER_CLASSES, dropped.total(), examples))
 
 
 def _require_known(names: Iterable[str], known: Sequence[str], where: str) -> None:

@@ -18,15 +18,17 @@ from chainer_det.config.inheritance import bundled_configs, is_paths, with_path
 from chainer_det.config.kinds import NameOrPath
 from chainer_det.config.tree import Place, Section
 from chainer_det.data.tiles import TilesSetting, tiles_from
-from chainer_det.errors import UserError, listing
+from chainer_det.errors import UserError, listing, nearest
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.lone_config import completed
 from chainer_det.inference.thresholds import Thresholds, ThresholdSetting
 from chainer_det.inference.weights import Weights
 from chainer_det.kernels.plug import Kernels, use_kernels, without_random_weights
 from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.detr.network import DETR
+from chainer_det.models.detr.weights import COCO_IDS
 from chainer_det.registry import SLOTS
-from chainer_det.runs.folder import read_info
+from chainer_det.runs.folder import INFO, read_info
 from chainer_det.runs.stored_run import saved_config, weights_in
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.device import DeviceSetting, select_device, wants_gpu
@@ -46,9 +48,9 @@ def load_detector(
 ) -> Detector:
     """The detector of a run folder, with its "last" or "best" weights or those of a file.
 
-    `run` may also be a config, whose weights are `weights`, or else its own `pretrained`.
-    `tile` replaces the side of the run's tiles, and 0 turns them off. `insize` replaces the size of
-    the network's input.
+    `run` may also be "detr", which finds COCO's classes, or a config. A config's weights are
+    `weights`, or else its own `pretrained`. `tile` replaces the side of the run's tiles, and 0
+    turns them off. `insize` replaces the size of the network's input.
     """
     overrides = [f"device={device}"]
     if tile is not None:
@@ -61,12 +63,14 @@ def run_folder(source: Path) -> Path | None:
     if source.is_file():
         return source.parent if is_saved_config(source) else None
     is_config = str(source) in bundled_configs() or source.suffix in (".yaml", ".yml")
-    return None if is_config and not source.is_dir() else source
+    return None if is_config and not (source / INFO).is_file() else source
 
 
 def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
     """A run's config, or any other, unchecked: its data and its GPU may be on another machine."""
     if run := run_folder(source):
+        if not run.exists():
+            raise UserError(f"{run} is not a run folder: no such folder{_what_works(run)}")
         return saved_config(run, ["device=auto", *overrides])
     if source.suffix in (".npz", ".weights"):
         raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")
@@ -78,6 +82,14 @@ def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
         if not isinstance(tree.get(key), dict):
             raise UserError(f"{source}: needs `{key}`, as a mapping")
     return tree
+
+
+def _what_works(missing: Path) -> str:
+    """Returns the end of an error message, which names `detr` and the runs nearby."""
+    files = [*missing.parent.glob(f"*/{INFO}"), *Path("runs").glob(f"*/{INFO}")]
+    runs = sorted({str(file.parent) for file in files})
+    guess = f"; did you mean {near}?" if (near := nearest(missing, ["detr", *runs])) else "."
+    return f"{guess} These work: {listing(['detr (needs no training)', *runs], 10)}"
 
 
 def checked_key(tree: Section, key: str, kind: object) -> Any:
@@ -103,6 +115,9 @@ def open_detector(
             raise UserError(
                 f"{loaded.source} is for other classes than {run}: {listing(names, 20)}"
             )
+    elif node.entry.target is DETR:
+        info = {"label_names": list(COCO_IDS), "category_ids": COCO_IDS}
+        loaded = Weights((node.get("pretrained") or "coco") if weights == "last" else weights)
     else:
         own = checked_key(tree, "weights", NameOrPath | None)
         own = own or (node.get("pretrained") if node.built_in else None)

@@ -92,6 +92,11 @@ def select_detections(
     return [found, label, score]
 
 
+def reaching_threshold(g: Graph, score: Value, score_thresh: float) -> Value:
+    """Returns the positions of the scores that are `score_thresh` or more."""
+    return g.GreaterOrEqual(score, g.constant([float(score_thresh)], SCORE_THRESH)).positions()
+
+
 def without_empty(g: Graph, bbox: Value, label: Value, score: Value) -> list[Value]:
     keep = g.Greater(shortest_side(g, bbox), 0.0).positions()
     return [bbox[keep], label[keep], score[keep]]

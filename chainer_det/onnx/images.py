@@ -6,12 +6,13 @@ from chainer_det.onnx.graph import Graph, Operand, Value
 from chainer_det.structures.boxes import Array, Size
 
 
+def resized(g: Graph, image: Value, size: Operand) -> Value:
+    """Resizes a CHW image to `size`, and returns it as a batch of one."""
+    return g.Resize(image.expand(0), None, None, g.Concat([1, 3], size, axis=0), mode="linear")
+
+
 def network_input(g: Graph, image: Value, size: Operand, mean: Array) -> Value:
-    """A CHW image as a mean-subtracted batch of one, at `size`."""
-    shape = g.Concat([1, 3], size, axis=0)
-    return g.Resize(image.expand(0), None, None, shape, mode="linear") - np.asarray(
-        mean, np.float32
-    )
+    return resized(g, image, size) - np.asarray(mean, np.float32)
 
 
 def fit_inside(g: Graph, size: Value, frame: Size) -> Value:

@@ -129,6 +129,8 @@ _CONVERTERS: dict[str, Any] = {
     "LeakyReLU": lambda g, f, x: g.LeakyRelu(x, alpha=f.slope),
     "ClippedReLU": lambda g, f, x: g.Clip(x, 0.0, float(f.cap)),
     "Sigmoid": lambda g, f, x: g.Sigmoid(x),
+    "Softmax": lambda g, f, x: g.Softmax(x, axis=f.axis),
+    "LayerNormalization": lambda g, f, *inputs: g.LayerNormalization(*inputs, epsilon=f.eps),
     "Tanh": lambda g, f, x: g.Tanh(x),
     "Add": lambda g, f, a, b: g.Add(a, b),
     "Sub": lambda g, f, a, b: g.Sub(a, b),
@@ -138,6 +140,6 @@ _CONVERTERS: dict[str, Any] = {
     "MulConstant": lambda g, f, x: x * np.asarray(f.value, np.float32),
     "Concat": lambda g, f, *inputs: g.Concat(*inputs, axis=f.axis),
     "Transpose": lambda g, f, x: g.Transpose(x, perm=f.axes),
-    "Reshape": lambda g, f, x: x.reshape(*f.shapes[1]),
+    "Reshape": lambda g, f, x: x.reshape(*f.shape),  # A length of -1 may vary.
     "GetItem": _slice,
 }

@@ -17,11 +17,12 @@ from chainer_det.config.tree import Place, Section, copied
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.discovery.nodes import spell_out
 from chainer_det.data.separation import SEEN, TRAINED_ON
-from chainer_det.data.splits import SPLITS, Splits, absent_classes
+from chainer_det.data.splits import OTHER_CLASSES, SPLITS, Splits, absent_classes
 from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.loading import open_detector, run_folder, saved_tree
 from chainer_det.models.detector_model import DetectorModel, tasks_of
+from chainer_det.models.detr.network import DETR
 from chainer_det.reports.advice import advise
 from chainer_det.reports.reading_results import read_results
 from chainer_det.reports.scored_run import ScoredRun
@@ -79,7 +80,9 @@ def score_run(
     comm = context.comm
     detector = open_detector(source, tree, weights, comm, insize)
     detector.use_preset("evaluate")
-    if config["data"]["as_is"] and detector.predictor:
+    # DETR was not trained on this data, so it is scored on the classes that both have.
+    is_ready_made = isinstance(detector.model, DETR)
+    if is_ready_made or (config["data"]["as_is"] and detector.predictor):
         config["data"] |= {"as_is": False, "classes": detector.label_names}
     if not run_folder(source):  # The weights say how images are read, where the config does not.
         for key, value in vars(detector.image_rule).items():
@@ -94,14 +97,19 @@ def score_run(
     for problem in splits.problems.get(split, ()):
         if problem.kind in (SEEN, TRAINED_ON):
             logger.warning(f"data.{split}: {problem}")
+        elif problem.kind == OTHER_CLASSES and is_ready_made:
+            mend = "Map a class to one of COCO's with data.rename, as in 'data.rename={van: car}'."
+            if len(absent_classes(splits.datasets[split])) == len(detector.label_names):
+                raise UserError(f"data.{split} has none of COCO's classes: {problem}\n{mend}")
+            logger.warning(f"data.{split}: {problem}\n{mend}")
     scored = _score(config, detector, splits.datasets[split], context, split)
     if comm.rank != 0:
         return None, detector
     if scored.boxes:
-        if (run := run_folder(source)) and not read_info(run)["label_names"]:
+        if is_ready_made or ((run := run_folder(source)) and not read_info(run)["label_names"]):
             classes = scored.scores["classes"]
             scored.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
-        scored.scores["advice"] = advise(scored.scores, split)
+        scored.scores["advice"] = [] if is_ready_made else advise(scored.scores, split)
     scored.facts = _facts(detector.stored, splits, split)
     return scored, detector
 

@@ -21,6 +21,8 @@ resize = functools.partial(F.resize_images, output_shape=(9, 7))
         lambda x: resize(x, align_corners=False),
         lambda x: resize(x, mode="nearest"),
         lambda x: F.broadcast_to(x[:, :1], (1, 3, 4, 5)),
+        lambda x: F.softmax(x, axis=2),
+        lambda x: F.layer_normalization(x.reshape(-1, 4), W[0, 0, :, 0], W[1, 0, :, 0], eps=0.1),
     ],
 )
 def test_a_traced_function_computes_what_chainer_does(function):

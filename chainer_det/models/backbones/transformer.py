@@ -8,6 +8,7 @@ import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
+from chainer_det.models.layers.attention import Attention
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.boxes import Array, Size
 
@@ -35,7 +36,7 @@ class _Linear(chainer.Link):
 
 
 class _Block(chainer.Chain):
-    """Its layer norms have no parameters: those are part of the linear layers that follow."""
+    """One layer. The parameters of its layer norms are folded into the linear layers after them."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -45,27 +46,16 @@ class _Block(chainer.Chain):
             self.widen, self.narrow = _Linear(width, 4 * width), _Linear(4 * width, width)
 
     def forward(self, tokens: Array) -> Array:
-        xp = self.xp
-        heads = self.qkv(_normalised(tokens)).reshape(len(tokens), 3, -1, HEAD_WIDTH)
-        mixed = []
-        for query, key, value in heads.transpose(2, 1, 0, 3):  # One at a time, to stay in cache.
-            weights = (query * np.float32(HEAD_WIDTH**-0.5)) @ key.T
-            weights -= weights.max(axis=1, keepdims=True)
-            # The floor avoids denormal numbers, which are many times slower.
-            xp.exp(xp.maximum(weights, np.float32(-30), out=weights), out=weights)
-            mixed.append(weights @ value / weights.sum(axis=1, keepdims=True))
-        tokens = tokens + self.project(xp.concatenate(mixed, axis=1))
+        parts = self.qkv(_normalised(tokens)).reshape(len(tokens), 3, -1).transpose(1, 0, 2)
+        tokens = tokens + self.project(*Attention(HEAD_WIDTH).forward(tuple(parts)))
         return tokens + self.narrow(_gelu(self.widen(_normalised(tokens))))
 
     def to_onnx(self, g: Graph, tokens: Value) -> Value:
         def normalised(x: Value) -> Value:
             return g.LayerNormalization(x, np.ones(self.width, np.float32), epsilon=_EPS)
 
-        heads = self.qkv.to_onnx(g, normalised(tokens))
-        heads = g.Transpose(heads.reshape(0, 3, -1, HEAD_WIDTH), perm=[1, 2, 0, 3])
-        weights = g.MatMul(heads[0] * HEAD_WIDTH**-0.5, g.Transpose(heads[1], perm=[0, 2, 1]))
-        mixed = g.Transpose(g.MatMul(g.Softmax(weights), heads[2]), perm=[1, 0, 2])
-        tokens = tokens + self.project.to_onnx(g, mixed.reshape(0, -1))
+        parts = g.node("Split", [self.qkv.to_onnx(g, normalised(tokens))], 3, {"axis": 1})
+        tokens = tokens + self.project.to_onnx(g, Attention(HEAD_WIDTH).to_onnx(g, *parts))
         h = self.widen.to_onnx(g, normalised(tokens))
         return tokens + self.narrow.to_onnx(g, h * (g.Erf(h * math.sqrt(0.5)) + 1.0) * 0.5)
 
@@ -126,7 +116,7 @@ class FrozenTransformer(chainer.Chain):
 
 
 class _Apply(chainer.FunctionNode):
-    """Makes the transformer one function of the graph, which the export can then find."""
+    """Runs the whole transformer as one Chainer function, so that tracing can export it."""
 
     def __init__(self, transformer: FrozenTransformer) -> None:
         self._transformer, self.to_onnx = transformer, transformer.to_onnx
@@ -143,7 +133,7 @@ def _normalised(tokens: Array) -> Array:
 
 def _gelu(x: Array) -> Array:
     xp, (a, b, c) = chainer.backend.get_array_module(x), map(np.float32, _GELU_TERMS)
-    square = xp.minimum(x * x, np.float32(50))  # Beyond it, the polynomial would turn back.
+    square = xp.minimum(x * x, np.float32(50))  # The polynomial falls again beyond 50.
     h = square * c
     h += b
     h *= square
