@@ -84,7 +84,7 @@ def write_project():
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, cli):
     write_project()
-    if page.name in ("labelling.md", "scoring.md", "using.md"):
+    if page.name in ("exporting.md", "labelling.md", "scoring.md", "using.md"):
         train("runs/first", "stop=[1,iteration]")
         train("runs/second", "stop=[2,iteration]")
     settings = []

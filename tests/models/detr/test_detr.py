@@ -108,7 +108,7 @@ def reference(w, features):
 
 def test_detections_are_the_papers(published, device):
     config, w = published
-    detector = load_detector(config, device="cpu" if device.xp is np else "gpu")
+    detector = load_detector(config, device="cpu" if device.xp is np else 0)
     pixels = PIXELS[:96, :128]  # This size needs no resizing.
     x = (pixels - np.float32([123.675, 116.28, 103.53])).transpose(2, 0, 1)[None]
     with detector.computing():
