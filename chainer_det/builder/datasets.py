@@ -7,6 +7,7 @@ from typing import Any
 from chainer_det.config.components import POSITIONAL, Component, components_in, instantiate
 from chainer_det.config.tree import copied
 from chainer_det.data.annotated import AnnotatedImages
+from chainer_det.data.fields import FieldName
 from chainer_det.data.images import ImageRule
 from chainer_det.data.pixel_range import PixelRange, choose_range
 from chainer_det.data.separation import Guard
@@ -31,11 +32,15 @@ def build_data(
     comm: Communicator,
     label_names: Sequence[str] | None = None,
     guard: Guard | None = None,
+    fields: Sequence[FieldName] = (),
 ) -> Splits:
-    """Build each split. The result's `settings` are the config's `data` as a run saves it."""
+    """Builds each split, whose objects keep `fields` besides their boxes.
+
+    The result's `settings` are the config's `data` as a run saves it.
+    """
     data = copied(config["data"])
     rule = _requested_rule(data)
-    defaults = {"comm": comm, **vars(rule)}
+    defaults = {"comm": comm, "fields": fields, **vars(rule)}
     defaults |= {key: data[key] for key in _SHARED_OPTIONS if data.get(key) is not None}
     sources: dict[str, list[Source]] = {}
     errors = []

@@ -100,7 +100,8 @@ def large_images(side=1600):
         "a.csv", "".join(f"{i}.jpg,{x},50,{x + 6},56,speck\n" for i in range(2) for x in (9, 700))
     )
     data = "{type: CSV, annotations: a.csv}"
-    return [f"data.train={data}", f"data.valid={data}", "stop=[2,iteration]", "data.augment=[]"]
+    splits = [f"data.train={data}", f"data.valid={data}", "data.overlap=allow"]
+    return [*splits, "stop=[2,iteration]", "data.augment=[]"]
 
 
 @pytest.mark.parametrize("family", MODELS)

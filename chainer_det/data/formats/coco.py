@@ -1,6 +1,7 @@
 """COCO: one JSON file for all images."""
 
 import itertools
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from chainer_det.data.fields import FieldList
 from chainer_det.data.formats.coco_boxes import (
     Annotation,
     Id,
-    is_plain,
+    column,
     may_be_brush_mask,
     plain_boxes,
     read_box,
@@ -147,10 +148,8 @@ def _to_annotations(
     entries, listed = file.annotations or [], file.categories or []
     line, values = _read_boxes(entries, path, box_format, problems, fields)
     kept = entries if len(line) == len(entries) else [entries[i] for i in line.tolist()]
-    image = _positions(path, "image", [i.id for i in images], [e.image_id for e in kept], line)
-    label = _positions(
-        path, "category", [c.id for c in listed], [e.category_id for e in kept], line
-    )
+    image = _positions(path, "image", [i.id for i in images], column(kept, "image_id"), line)
+    label = _positions(path, "category", [c.id for c in listed], column(kept, "category_id"), line)
 
     real = _real_categories(listed, label)
     categories = [category for category, keep in zip(listed, real) if keep]
@@ -177,7 +176,7 @@ def _to_annotations(
         label_names=[str(category.name) for category in categories],
         category_ids=[category.id for category in categories],
         line_format="{source}: annotations[{line}]",
-        sizes_guessed=box_format is None and all(e.bbox_mode is None for e in kept),
+        sizes_guessed=box_format is None and column(kept, "bbox_mode").count(None) == len(kept),
         corners_written=box_format == "xyxy",
         other_readings={"sizes": setting("box_format", "xywh")},
     )
@@ -191,17 +190,17 @@ def _to_annotations(
         some = entries if any(map(_keypoint_names, listed)) else entries[:1000]
         if any(_NONZERO.search(entry.keypoints) for entry in some):
             fields.available.add("keypoints")
-    table.fields = {name: column[line] for name, column in fields.finish(len(entries)).items()}
+    table.fields = {name: rows[line] for name, rows in fields.finish(len(entries)).items()}
     table.available_fields = sorted(fields.available)
     return table
 
 
 def _add_outlines(fields: FieldList, entries: list[Annotation]) -> None:
-    for line, entry in enumerate(entries):
-        if len(entry.segmentation) > 4 and _NONZERO.search(entry.segmentation):
-            fields.add_outline(line, entry.segmentation)
-            if "outlines" not in fields.wanted:
-                return
+    texts = map(operator.attrgetter("segmentation"), entries)
+    for line in itertools.compress(itertools.count(), map(_NONZERO.search, texts)):
+        fields.add_outline(line, entries[line].segmentation)
+        if "outlines" not in fields.wanted:
+            return
 
 
 def _add_keypoints(
@@ -241,9 +240,8 @@ def _read_boxes(
     """The positions of the usable entries, and for each its corners, area and two flags."""
     is_xyxy, errors = box_format == "xyxy" if box_format else None, ErrorList()
     values = np.zeros((len(entries), 7))
-    # Nearly all entries are plain, and a file may have millions.
-    usable = np.fromiter(map(is_plain, entries), bool, len(entries)) & (not is_xyxy)
-    values[usable, :5] = plain_boxes(list(itertools.compress(entries, usable.tolist())))
+    usable, values[:, :5] = plain_boxes(entries)
+    usable &= not is_xyxy
     for line in np.flatnonzero(~usable).tolist():
         entry, where = entries[line], f"{path}: annotations[{line}]"
         with errors.collecting():
@@ -282,7 +280,7 @@ def _positions(
     for position, id in enumerate(ids):
         if positions.setdefault(id, position) != position:
             raise UserError(f"{path}: the {kind} id {id!r} is used twice; were two files merged?")
-    found = np.fromiter((positions.get(id, -1) for id in wanted), np.int32, len(wanted))
+    found = np.fromiter(map(positions.get, wanted, itertools.repeat(-1)), np.int32, len(wanted))
     if (found < 0).any():
         by_text = {str(id): position for id, position in positions.items()}
         for box in np.flatnonzero(found < 0).tolist():

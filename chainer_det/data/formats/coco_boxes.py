@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from typing import NamedTuple, cast
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import hotcoco
 import msgspec
@@ -26,11 +28,15 @@ from chainer_det.data.formats.parsing.numbers import (
 )
 from chainer_det.data.validation.problems import Problems, setting
 from chainer_det.errors import UserError
+from chainer_det.structures.boxes import Array
 from chainer_det.structures.run_lengths import RunLengths
 
 Id = int | str
 
 _NULL = msgspec.Raw(b"null")
+_MARKS = operator.attrgetter(
+    "iscrowd", "is_crowd", "ignore", "difficult", "attributes", "rotation", "angle", "score"
+)
 _XYXY, _XYWH = 0, 1  # Detectron2's values of `bbox_mode`.
 
 
@@ -106,29 +112,33 @@ def may_be_brush_mask(entry: Annotation) -> bool:
     return has_runs and not any(_is_set(mark, "", "is_crowd") for mark in marks)
 
 
-def plain_boxes(entries: list[Annotation]) -> np.ndarray:
-    """The corners and the area of each entry that `is_plain`, as `read_box` would give them."""
-    numbers = itertools.chain.from_iterable(cast(XYXY, entry.bbox) for entry in entries)
-    corners = np.fromiter(numbers, float, 4 * len(entries)).reshape(-1, 4)
+def column(entries: Sequence[object], name: str) -> list[Any]:
+    return list(map(operator.attrgetter(name), entries))
+
+
+def plain_boxes(entries: list[Annotation]) -> tuple[Array, Array]:
+    """Returns which entries are plain, and the corners and area of each as `read_box` gives them.
+
+    A plain entry has its ids and four numbers, and nothing that changes what they mean. Nearly all
+    are, and a file may have millions, so no Python code runs for a single one.
+    """
+    is_plain, boxes = ~np.fromiter(map(any, map(_MARKS, entries)), bool), column(entries, "bbox")
+    is_plain &= np.fromiter(map(isinstance, boxes, itertools.repeat(tuple)), bool)
+    is_plain &= np.fromiter(map(operator.length_hint, boxes), int) == 4
+    for name, wanted in (("bbox_mode", True), ("image_id", False), ("category_id", False)):
+        if (values := column(entries, name)).count(None) != wanted * len(entries):
+            is_plain &= np.array([value is None for value in values]) == wanted
+    numbers = itertools.chain.from_iterable(itertools.compress(boxes, is_plain.tolist()))
+    corners = np.zeros((len(entries), 4))
+    corners[is_plain] = np.fromiter(numbers, float, 4 * is_plain.sum()).reshape(-1, 4)
     corners[:, 2:] += corners[:, :2]
-    area = np.fromiter((entry.area or 0 for entry in entries), float, len(entries))
-    return np.column_stack([corners, np.where((area != 0) & (abs(area) < 1e300), area, np.nan)])
-
-
-def is_plain(entry: Annotation) -> bool:
-    """Whether it has its ids and four numbers, and nothing that changes what they mean."""
-    bbox, area = entry.bbox, entry.area
-    return (
-        type(bbox) is tuple
-        and len(bbox) == 4
-        and None not in bbox
-        and entry.bbox_mode is None
-        and entry.image_id is not None
-        and entry.category_id is not None
-        and (type(area) is float or area is None or (type(area) is int and abs(area) < 1e300))
-        and not (entry.iscrowd or entry.is_crowd or entry.ignore or entry.difficult)
-        and not (entry.attributes or entry.rotation or entry.angle or entry.score)
-    )
+    areas = column(entries, "area")
+    try:
+        area = np.fromiter(areas, float, len(areas))
+    except (TypeError, ValueError, OverflowError):
+        area = np.fromiter(map(optional_number, areas), float, len(areas))
+    area = np.where((area != 0) & (abs(area) < 1e300), area, np.nan)
+    return is_plain & ~np.isnan(corners).any(axis=1), np.column_stack([corners, area])
 
 
 def _is_set(value: object, where: str, what: str) -> bool:

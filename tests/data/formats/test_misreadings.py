@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from chainer_det.data import COCO, CSV, VOC, YOLO, Shapes
 from chainer_det.data.formats.parsing.geometry import around_rotated
 from chainer_det.data.holdout import Holdout
+from chainer_det.data.separation import Guard
 from chainer_det.data.splits import combine
 from chainer_det.errors import UserError
 from chainer_det.reports.reading_results import read_results
@@ -223,7 +224,9 @@ def test_file_names_that_differ_only_in_case():
 )
 def test_classes_that_differ_only_in_case(options, expected):
     path = yolo("train: images\nnames: [A, a]", x=f"{ROW}\n1 .5 .5 .1 .1")
-    splits = combine({"train": [YOLO(path)], "valid": [YOLO(path)]}, **options)
+    splits = combine(
+        {"train": [YOLO(path)], "valid": [YOLO(path)]}, guard=Guard(overlap="allow"), **options
+    )
     assert classes(splits.datasets["train"]) == classes(splits.datasets["valid"]) == expected
 
 

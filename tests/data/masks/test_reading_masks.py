@@ -167,7 +167,7 @@ def test_a_folder_of_label_images_and_what_check_says_of_it(cli):
     with pytest.raises(UserError, match=r"mask_classes=\{255: cell\}"):
         CSV("a.csv", masks="labels").verify()
     node = "{type: CSV, annotations: a.csv, masks: labels, mask_classes: {255: cell}}"
-    check = ("check", experiment(), f"data.train={node}", "data.valid=null")
+    check = ("check", experiment("multitask"), f"data.train={node}", "data.valid=null")
     report = json.loads(cli(*check, "--json", "--preview", "preview").out)
     pixels = {"background": 536, "cell": 64}
     assert report["train"]["masks"] == {"images": 1, "pixels": pixels, "void_pixels": 0}
