@@ -32,15 +32,11 @@ def build_data(
     comm: Communicator,
     label_names: Sequence[str] | None = None,
     guard: Guard | None = None,
-    fields: Sequence[FieldName] = (),
 ) -> Splits:
-    """Builds each split, whose objects keep `fields` besides their boxes.
-
-    The result's `settings` are the config's `data` as a run saves it.
-    """
+    """Builds each split. The result's `settings` are the config's `data` as a run saves it."""
     data = copied(config["data"])
     rule = _requested_rule(data)
-    defaults = {"comm": comm, "fields": fields, **vars(rule)}
+    defaults = {"comm": comm, "fields": _fields_learned(config), **vars(rule)}
     defaults |= {key: data[key] for key in _SHARED_OPTIONS if data.get(key) is not None}
     sources: dict[str, list[Source]] = {}
     errors = []
@@ -99,6 +95,12 @@ def _evaluators_names(config: Mapping[str, Any]) -> tuple[str, ...]:
         if isinstance(names, list) and n_classes in (None, len(names)):
             return tuple(map(str, names))
     return ()
+
+
+def _fields_learned(config: Mapping[str, Any]) -> list[FieldName]:
+    """Returns what the readers must keep besides the boxes, for the tasks of the model."""
+    family = family_named(config.get("model", {}).get("type"))
+    return [name for task in (family.tasks if family else ()) for name in task.fields]
 
 
 def _uses_masks(config: Mapping[str, Any]) -> bool:

@@ -98,6 +98,8 @@ def _of_data(config: Config, context: Context) -> Unused:
     for node in components_in(config["data"]):
         if not may_use_masks:
             yield from _given(node, ["masks"], f"this {config['model']['type']} predicts no masks")
+        if node.built_in and not _has_own_code(config):
+            yield from _given(node, ["fields"], "the model's task decides which fields are read")
         if not node.get("masks"):
             yield from _given(node, ["mask_classes"], "`masks` is not set")
 

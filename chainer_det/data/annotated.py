@@ -11,6 +11,7 @@ from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.fields import FieldList, FieldName, corners_around
+from chainer_det.data.fingerprints import of_files
 from chainer_det.data.formats.parsing.finding_files import read_lines
 from chainer_det.data.images import Alpha, Exif, ImageRule, checksum, read_pixels
 from chainer_det.data.masks.label_images import MaskClasses
@@ -166,6 +167,9 @@ class AnnotatedImages(DetectionDataset):
         if self._masks is None:
             return None
         return relabelled(self._masks.read(range(len(self))[i]), self._new_labels)
+
+    def fingerprints(self) -> np.ndarray:
+        return of_files([self._annotations.file(i) for i in range(len(self))])
 
     def verify(self) -> list[Problem]:
         self.levels()

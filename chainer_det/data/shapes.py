@@ -88,7 +88,7 @@ class Shapes(DetectionDataset):
             return None
         mask = np.zeros((self.size, self.size), np.int16)
         for outline, label in zip(*self._layout(i)):
-            Patch.of_polygons([outline], (self.size, self.size)).paint(mask, label + 1)
+            Patch.of_shapes([outline], (self.size, self.size)).paint(mask, label + 1)
         return mask
 
     def fingerprints(self) -> Array:

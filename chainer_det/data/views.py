@@ -56,6 +56,8 @@ class Joined(DetectionDataset):
     def record(self, i: int) -> Record:
         part, labels, index = self._find(i)
         record = part.record(index)
+        if not self.fields and (labels[record.label] == record.label).all():
+            return record
         return record.with_instances(self._adopted(record.instances, labels))
 
     def pixels(self, i: int) -> Array:

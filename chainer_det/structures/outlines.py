@@ -18,6 +18,7 @@ from chainer_det.structures.run_lengths import NO_PIXELS, Patch, RunLengths, che
 Segmentation = list[list[float] | float | RunLengths] | RunLengths | None
 
 FAR = 1e6  # In pixels. No corner of a real polygon lies this far out.
+_DECODER = msgspec.json.Decoder(Segmentation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +89,7 @@ class Outlines(Field):
         if np.isnan(bounds).all():
             return self[:1]
         height, width = np.ceil(np.nanmax(bounds[:, 2:], axis=0)).clip(1).astype(int).tolist()
-        patches = (self.patch(row, (height, width)) for row in range(len(self)))
-        return self.of([Patch.union([patch for patch in patches if patch]).run_lengths()])
+        return self.of([self.patch(range(len(self)), (height, width)).run_lengths()])
 
     def bounds(self) -> Array:
         rows = map(self.points, range(len(self)))
@@ -117,15 +117,23 @@ class Outlines(Field):
             checked_counts(runs)
         return bool(polygons or bitmaps)
 
-    def patch(self, row: int, size: Size) -> Patch | None:
-        """Returns an object's pixels in an image of `size`, or None for a blank row."""
-        polygons, bitmaps = self._parts(row)
-        if not polygons and not bitmaps:
-            return None
-        patches = [self._resampled(row, Patch.of(runs), size) for runs in bitmaps]
-        if seen := self._seen(row, polygons):
-            patches.append(Patch.of_polygons(seen, size))
-        return Patch.union(patches)
+    def has(self, row: int) -> bool:
+        return any(self._parts(row))
+
+    def patch(self, rows: int | Iterable[int], size: Size) -> Patch:
+        """Returns the pixels that one object, or any of several, covers in an image of `size`."""
+        rows = list(rows) if isinstance(rows, Iterable) else [rows]
+        is_unmoved = (self.matrix[rows] == Affine().matrix).all() and not self.cuts.size
+        seen, in_place, patches = [], [], []
+        for row in rows:
+            polygons, bitmaps = self._parts(row)
+            seen += polygons if is_unmoved else self._seen(row, polygons)
+            for runs in bitmaps:
+                if is_unmoved and runs.size == size and runs.corner is None:
+                    in_place.append(runs)
+                else:
+                    patches.append(self._resampled(row, Patch.of(runs), size))
+        return Patch.union([Patch.of_shapes(seen, size, in_place), *patches])
 
     def polygons(self, row: int) -> list[Array]:
         """Returns the (N, 2) corners of each part of an object, in the image."""
@@ -138,13 +146,15 @@ class Outlines(Field):
 
     def _parts(self, row: int) -> tuple[list[Array], list[RunLengths]]:
         start, stop = self.span[row]
-        written = msgspec.json.decode(self.text[start:stop].data or b"null", type=Segmentation)
-        parts = written if isinstance(written, list) else [written]
+        written = _DECODER.decode(self.text[start:stop].data or b"null")
+        if isinstance(written, RunLengths):
+            return [], [written]
+        parts = written or []
         lists = [part for part in parts if isinstance(part, list)]
         lists.append([part for part in parts if isinstance(part, float)])
         if any(len(part) % 2 for part in lists):
             raise ValueError("a polygon has an odd number of coordinates")
-        polygons = [np.reshape(part, (-1, 2))[:, ::-1] for part in lists if len(part) > 4]
+        polygons = [np.array(part).reshape(-1, 2)[:, ::-1] for part in lists if len(part) > 4]
         return polygons, [part for part in parts if isinstance(part, RunLengths)]
 
     def _moved(self, row: int, points: Array) -> Array:

@@ -41,10 +41,16 @@ class Patch(NamedTuple):
         return cls(int(top) + y, int(left) + x, pixels[:, top : bottom + 1].T.copy())
 
     @classmethod
-    def of_polygons(cls, polygons: Sequence[Array], size: Size) -> "Patch":
-        """Covers the pixels that lie in any of the (N, 2) polygons, by COCO's rule."""
+    def of_shapes(
+        cls, polygons: Sequence[Array], size: Size, runs: Sequence[RunLengths] = ()
+    ) -> "Patch":
+        """Covers the (N, 2) polygons by COCO's rule, and the `runs`, which are of `size` too."""
         flat = [polygon[:, ::-1].ravel().tolist() for polygon in polygons]
-        counts = hotcoco.mask.merge(hotcoco.mask.frPyObjects(flat, *size))["counts"]
+        parts = [{"size": list(size), "counts": own.counts} for own in runs]
+        parts += hotcoco.mask.frPyObjects(flat, *size) if flat else []
+        if not parts:
+            return NO_PIXELS
+        counts = hotcoco.mask.merge(parts)["counts"]
         return cls.of(RunLengths(size, counts.decode() if isinstance(counts, bytes) else counts))
 
     @classmethod

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.data.fields import FieldName
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.samples import Prediction, Sample
 
@@ -49,6 +50,8 @@ class Task(abc.ABC):
     name: ClassVar[str]
     # The member of a `Sample` and of a `Prediction` that holds the labels and the answer.
     member: ClassVar[Literal["instances", "class_mask", "image_labels"]]
+    # The fields of `Instances` that it learns from. The readers keep them only for such a task.
+    fields: ClassVar[Sequence[FieldName]] = ()
     # The headline scores, each with its title. The first is the main score.
     titles: ClassVar[Mapping[str, str]]
     onnx_outputs: ClassVar[Mapping[str, Output]]

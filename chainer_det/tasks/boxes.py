@@ -118,6 +118,7 @@ class Boxes(Task):
             "label": objects.label.tolist(),
             "bbox": to_xywh(objects.bbox).round(3).tolist(),
             "score": objects.score.astype(float).round(6).tolist(),
+            **{name: column.tolist() for name, column in objects.without("score").fields.items()},
         }
 
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:

@@ -1,12 +1,15 @@
 """COCO: one JSON file for all images."""
 
+import contextlib
+import gc
 import itertools
 import operator
 import os
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 import msgspec
 import numpy as np
@@ -36,6 +39,7 @@ from chainer_det.structures.keypoints import HIDDEN, UNLABELLED, VISIBLE
 BoxFormat = Literal["xywh", "xyxy"]
 CrowdMasks = Literal["auto", "crowds", "objects"]
 
+_CHUNK = 1000  # So few annotations stay in the processor's cache from one pass to the next.
 _NONZERO = re.compile(rb"[1-9]")
 _CVAT_LICENCES = [{"name": "", "id": 0, "url": ""}]
 
@@ -86,13 +90,27 @@ class COCO(AnnotatedImages):
     ) -> None:
         path = Path(annotations).expanduser().absolute()
         folder = ImageFolder(require_folder(images or path.parent))
-        with advising_encoding():
+        with advising_encoding(), _without_garbage_collection():
             file = parse_json(path, encoding, _File, "COCO detection annotations")
-        table = _to_annotations(file, path, folder, box_format, FieldList(fields_to_read(options)))
-        _settle_crowd_masks(table, file, path, crowd_masks)
-        if placeholders == "drop":
-            table = table.without_placeholders(_project_row(file, table))
+            fields = FieldList(fields_to_read(options))
+            table = _to_annotations(file, path, folder, box_format, fields)
+            _settle_crowd_masks(table, file, path, crowd_masks)
+            if placeholders == "drop":
+                table = table.without_placeholders(_project_row(file, table))
+            del file  # The checks below then reuse its memory.
         super().__init__(table, **options)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would go through millions of new objects again and again, and find no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def labelled_names(path: Path, encoding: str | None) -> list[str]:
@@ -240,7 +258,10 @@ def _read_boxes(
     """The positions of the usable entries, and for each its corners, area and two flags."""
     is_xyxy, errors = box_format == "xyxy" if box_format else None, ErrorList()
     values = np.zeros((len(entries), 7))
-    usable, values[:, :5] = plain_boxes(entries)
+    usable = np.zeros(len(entries), bool)
+    for start in range(0, len(entries), _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        usable[rows], values[rows, :5] = plain_boxes(entries[rows])
     usable &= not is_xyxy
     for line in np.flatnonzero(~usable).tolist():
         entry, where = entries[line], f"{path}: annotations[{line}]"
@@ -280,7 +301,13 @@ def _positions(
     for position, id in enumerate(ids):
         if positions.setdefault(id, position) != position:
             raise UserError(f"{path}: the {kind} id {id!r} is used twice; were two files merged?")
-    found = np.fromiter(map(positions.get, wanted, itertools.repeat(-1)), np.int32, len(wanted))
+    try:  # With millions of boxes, sorted numbers are much faster than the dictionary.
+        known, numbers = (np.array(array("q", cast(list[int], own))) for own in (ids, wanted))
+        order = np.argsort(known).astype(np.int32)
+        nearest = order[np.searchsorted(known[order], numbers).clip(max=len(ids) - 1)]
+        found = np.where(known[nearest] == numbers, nearest, -1)
+    except (TypeError, OverflowError, IndexError):
+        found = np.array([positions.get(id, -1) for id in wanted], np.int32)
     if (found < 0).any():
         by_text = {str(id): position for id, position in positions.items()}
         for box in np.flatnonzero(found < 0).tolist():

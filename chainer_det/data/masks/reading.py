@@ -1,6 +1,7 @@
 """Reads a dataset's class masks: 0 is the background, and any other value a label plus 1."""
 
 import abc
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array, box_areas
 from chainer_det.structures.outlines import Outlines
-from chainer_det.structures.run_lengths import Patch
 from chainer_det.structures.samples import VOID
 
 NO_MASK = "images without a mask, which teach and score boxes only"
@@ -91,23 +91,26 @@ class MasksFromOutlines(Masks):
     def read(self, image: int) -> Array | None:
         """Returns None if the image has objects, and none of them has an outline."""
         table, size = self._table, self._table.size(image)
-        if not self._inspect(image)[0]:
+        outlines, rows = table.fields["outlines"], self._rows(image)
+        if not self._is_checked:
+            self._inspect(image)
+        bbox = table.bbox[rows] * (np.tile(size, 2) if table.normalized else 1)
+        is_outlined = np.array([outlines.has(row) for row in rows], bool)
+        if rows and not is_outlined.any():
             return None
-        mask, layers = np.zeros(size, np.int16), list[tuple[float, int, Patch]]()
-        for row in self._rows(image):
-            box = table.bbox[row] * (np.tile(size, 2) if table.normalized else 1)
-            if patch := table.fields["outlines"].patch(row, size):
-                layers.append((float(box_areas(box)), table.label[row] + 1, patch))
-            else:
-                top, left, bottom, right = np.rint(box).clip(0, np.tile(size, 2)).astype(int)
-                mask[top:bottom, left:right] = VOID
+        mask = np.zeros(size, np.int16)
+        for box in np.rint(bbox[~is_outlined]).clip(0, np.tile(size, 2)).astype(int):
+            mask[box[0] : box[2], box[1] : box[3]] = VOID
+        outlines, areas = outlines[rows][is_outlined], box_areas(bbox[is_outlined])
+        values = table.label[rows][is_outlined] + 1
+        order = np.arange(len(values))
         if shapes := table.mask_shapes.get(table.sources[image]):
-            for value, text in shapes:
-                if patch := Outlines.of_json([text.encode()]).patch(0, size):
-                    layers.append((patch.pixels.size, value, patch))
-            layers.sort(key=lambda layer: -layer[0])
-        for _, value, patch in layers:
-            patch.paint(mask, value)
+            others = Outlines.of_json([text.encode() for _, text in shapes])
+            outlines = Outlines.concat([outlines, others])
+            values = np.append(values, [value for value, _ in shapes])
+            order = np.argsort(-np.append(areas, box_areas(others.bounds())), kind="stable")
+        for value, group in itertools.groupby(order.tolist(), values.__getitem__):
+            outlines.patch(group, size).paint(mask, value)
         return mask
 
     def _inspect(self, image: int) -> tuple[bool, bool]:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from pycocotools.coco import COCO as Reference
 
 from chainer_det.data import COCO, CVAT, VOC, YOLO, LabelMe
+from chainer_det.data.formats.parsing import json_file
 from chainer_det.data.separation import Guard
 from chainer_det.data.splits import combine
 from chainer_det.errors import UserError
@@ -258,6 +260,21 @@ def test_a_faulty_field_is_named_but_does_not_stop_a_run_of_boxes(read, message)
     with pytest.raises(UserError, match=message):
         read(fields=ALL)
     assert len(read().record(0).bbox) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_large_coco_file_is_read_as_a_small_one(encoding, monkeypatch):
+    entries = [
+        {"bbox": [i, 5, 9, 9], "segmentation": [TRIANGLE], "iscrowd": i == 3} for i in range(5)
+    ]
+    expected = coco(entries, fields=ALL).record(0).instances
+    monkeypatch.setattr(json_file, "_LARGE", 0)
+    monkeypatch.setattr("chainer_det.data.formats.coco._CHUNK", 2)
+    Path("a.json").write_text(Path("a.json").read_text(), encoding)
+    found = COCO("a.json", fields=ALL).record(0).instances
+    assert found.bbox.tolist() == expected.bbox.tolist()
+    for name, column in expected.fields.items():
+        assert found.fields[name].tolist() == column.tolist()
 
 
 @needs_shared

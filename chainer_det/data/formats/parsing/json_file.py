@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 from pathlib import Path
 from types import UnionType
 from typing import TypeVar
@@ -9,21 +10,24 @@ from typing import TypeVar
 import msgspec
 
 from chainer_det.errors import UserError
-from chainer_det.files import decode, read_bytes
+from chainer_det.files import MEGABYTE, decode, read_bytes
 
 MAX_MEGABYTES = 8000
+_LARGE = 20  # Megabytes.
 
 T = TypeVar("T")
 
 
 def parse_json(path: Path, encoding: str | None, kind: type[T] | UnionType, wording: str) -> T:
     """The file as a `kind`, which messages call `wording`. NaN and Infinity are read as null."""
-    content = read_bytes(path, MAX_MEGABYTES)
-    if encoding is None:
-        # Decoding the text first takes as long as parsing it, and plain UTF-8 does not need it.
-        with contextlib.suppress(ValueError, RecursionError):
-            return msgspec.json.decode(content, type=kind, strict=False)
-    content = decode(content, path, encoding).encode()
+    # Copying and decoding a large file takes as long as parsing it, and plain UTF-8 needs neither.
+    # Whatever fails here is read again below, which mends it or names the cause.
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if encoding is None and _LARGE < path.stat().st_size / MEGABYTE <= MAX_MEGABYTES:
+            with path.open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return msgspec.json.decode(mapped, type=kind, strict=False)
+    content = decode(read_bytes(path, MAX_MEGABYTES), path, encoding).encode()
     try:
         try:
             return msgspec.json.decode(content, type=kind, strict=False)
