@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from chainer_det.inference.counting import LineCounter, ZoneCounter
     from chainer_det.inference.loading import load_detector
     from chainer_det.inference.tracking import Tracker
-    from chainer_det.interface import evaluate, train
+    from chainer_det.interface import check, evaluate, train
     from chainer_det.schema import load_config
 
 __version__ = "0.2.0"
@@ -22,6 +22,7 @@ __all__ = [
     "Tracker",
     "ZoneCounter",
     "build_trainer",
+    "check",
     "evaluate",
     "load_config",
     "load_detector",
@@ -33,6 +34,7 @@ _HOMES = {
     "Tracker": "chainer_det.inference.tracking",
     "ZoneCounter": "chainer_det.inference.counting",
     "build_trainer": "chainer_det.builder.trainer",
+    "check": "chainer_det.interface",
     "evaluate": "chainer_det.interface",
     "train": "chainer_det.interface",
     "load_config": "chainer_det.schema",

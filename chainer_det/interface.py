@@ -14,6 +14,7 @@ from chainer_det.builder.trainer import build_trainer
 from chainer_det.config.inheritance import Argument
 from chainer_det.errors import UserError
 from chainer_det.reports import scoring
+from chainer_det.reports.config_check import check_config
 from chainer_det.runs.stored_run import read_log
 from chainer_det.runtime.console import Console
 from chainer_det.runtime.world import from_main
@@ -54,6 +55,15 @@ def train(config: Source = "finetune", resume: Source | None = None, **settings:
     if stopped_by:
         raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
     return Run(Path(from_main(trainer.stop_trigger.comm, trainer.out)))
+
+
+def check(
+    config: Source = "finetune", preview: Source | None = None, **settings: object
+) -> dict[str, Any]:
+    """Return what `chainer-det check --json` prints. `preview` is a folder to draw samples into."""
+    with _talking_python():
+        loaded = load_config(os.fspath(config), _overrides(settings))
+        return check_config(loaded, Path(preview) if preview else None).as_json()
 
 
 def evaluate(

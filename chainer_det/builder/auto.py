@@ -93,13 +93,15 @@ def _fit(config: Config, family: Family | None, boxes: TrainingBoxes, earlier: S
 
 def measure_boxes(dataset: DetectionDataset) -> TrainingBoxes:
     """Every image is measured, since a sample could miss the most crowded or the largest."""
-    sizes, bboxes = [], []
+    sizes, usable = [], []
     for i in progress(range(len(dataset)), "Measuring boxes"):
         sizes.append(dataset.record(i).size)
-        bboxes.append(dataset.usable_boxes(i)[0])
+        usable.append(dataset.usable_boxes(i))
+    bboxes, labels = zip(*usable)
     counts = np.array([len(bbox) for bbox in bboxes])
     if not counts.any():
         raise UserError("data.train has no boxes to fit `auto` settings to")
     bbox = np.concatenate(bboxes)
     extents = (bbox[:, 2:] - bbox[:, :2]).astype(float)
-    return TrainingBoxes(np.array(sizes, float).repeat(counts, 0), extents, counts.repeat(counts))
+    image_sizes = np.array(sizes, float).repeat(counts, 0)
+    return TrainingBoxes(image_sizes, extents, counts.repeat(counts), np.concatenate(labels))

@@ -126,9 +126,13 @@ def assemble(
     context: Context,
     saved: Saved | None = None,
     download: bool = True,
+    is_trial: bool = False,
 ) -> Trainer:
-    """Everything between the data and the run folder. Writes no file."""
-    comm, fresh = context.comm, saved is None
+    """Everything between the data and the run folder. Writes no file.
+
+    A trial keeps its random weights, and may have settings that it does not use.
+    """
+    comm, fresh = context.comm, saved is None and not is_trial
     config, splits = resolved.config, resolved.splits
     context.tiles = tiles_from(config.get("tiles"))
     context.finds_threshold = config.get("threshold") == "best"

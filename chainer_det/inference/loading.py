@@ -1,6 +1,7 @@
 """Loads a detector from a run folder, or from a config and its weights."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +41,7 @@ from chainer_det.structures.boxes import Size
 
 
 def load_detector(
-    run: str | Path,
+    run: str | os.PathLike[str],
     weights: str | Path = "last",
     device: DeviceSetting = "auto",
     tile: int | None = None,

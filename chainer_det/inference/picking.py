@@ -57,7 +57,8 @@ def choose_apart(worth: np.ndarray, prints: np.ndarray, count: int) -> list[int]
     """Take the worthiest image again and again, and discount those that look like it."""
     copies = likeness.groups_of(len(prints), likeness.copy_pairs(prints))
     # An image without any detection may hold objects that the model overlooks.
-    worth, novelty, chosen = worth + 0.1, np.ones(len(worth)), []
+    worth, novelty = worth + 0.1, np.ones(len(worth))
+    chosen: list[int] = []
     while len(chosen) < count and novelty.any():
         chosen.append(best := int(np.argmax(worth * novelty)))
         if (look := prints["look"][best]).any():

@@ -13,6 +13,7 @@ Auto = Literal["auto"]
 SMALL_BOX_SIDE = 20  # In input pixels. The input grows until 95% of the boxes reach it.
 INPUT_SIDES = (384, 512)
 MIN_VISIBLE_SIDE = 8  # In input pixels. Tiles are used if a small box would have less.
+MIN_EXAMPLES = 5  # A class with fewer boxes has no say in the sizes.
 
 Settings = dict[str, Any]  # The `model` of a config.
 
@@ -24,13 +25,25 @@ class TrainingBoxes:
     image_sizes: Array  # (N, 2): the height and width of the box's image.
     extents: Array  # (N, 2): its own.
     n_neighbours: Array  # (N,): how many boxes its image has.
+    label: Array  # (N,)
 
     def in_tiles(self, side: int) -> "TrainingBoxes":
         """As if the images were cut into tiles. A crowded tile has four times its even share."""
         sizes = np.minimum(self.image_sizes, side)
         share = sizes.prod(axis=1) / self.image_sizes.prod(axis=1)
         counts = np.ceil(self.n_neighbours * np.minimum(4 * share, 1))
-        return TrainingBoxes(sizes, np.minimum(self.extents, side), counts)
+        return TrainingBoxes(sizes, np.minimum(self.extents, side), counts, self.label)
+
+    def small_side(self, extents: Array) -> float:
+        """Return the side of a small box, given all boxes' `extents` at some scale.
+
+        A class that is too rare to affect the percentile counts by its own lower quartile.
+        """
+        sides, (labels, counts) = np.sqrt(extents.prod(axis=1)), np.unique_counts(self.label)
+        by_class = (
+            np.quantile(sides[self.label == n], 0.25) for n in labels[counts >= MIN_EXAMPLES]
+        )
+        return float(min([small_side(extents), *by_class]))
 
 
 def choose(settings: Settings, key: str, value: object) -> None:
@@ -74,8 +87,11 @@ def detection_limit(boxes: TrainingBoxes) -> int:
 def fit_tiles(boxes: TrainingBoxes, side: float) -> dict[str, int] | None:
     """The config's `tiles` for a model whose input is a square of `side`, or None if none help."""
     native = np.sqrt(boxes.image_sizes.prod(axis=1, keepdims=True))
-    size = to_stride(side * max(small_side(boxes.extents) / SMALL_BOX_SIDE, 1))
-    if small_side(boxes.extents * side / native) >= MIN_VISIBLE_SIDE or native.max() < 1.5 * size:
+    size = to_stride(side * max(boxes.small_side(boxes.extents) / SMALL_BOX_SIDE, 1))
+    if (
+        boxes.small_side(boxes.extents * side / native) >= MIN_VISIBLE_SIDE
+        or native.max() < 1.5 * size
+    ):
         return None
     large = np.quantile(boxes.extents.max(axis=1), 0.95)
     return {"size": size, "overlap": round(float(np.clip(1.5 * large, size / 8, size / 3)))}

@@ -8,6 +8,7 @@ UNTRAINED_AP50 = 0.05  # Below it, differences between classes and sizes are noi
 MIN_COST = 0.02  # Of AP50. A kind of error that costs less is not worth a step.
 MIN_BOXES = 20  # A score from fewer boxes is mostly chance.
 LAGGING_SHARE = 0.7  # A class or size lags if it scores less than this share of the rest.
+SMALL_SIDE = 32  # In pixels, as in COCO's sizes.
 
 _REMEDIES = {
     "class": (
@@ -92,8 +93,20 @@ def _on_classes(classes: Scores, ap50: float) -> list[str]:
         for name, own in classes.items()
         if own["boxes"] >= MIN_BOXES and own["ap50"] < LAGGING_SHARE * ap50
     )
+    sides = [own["box_side"] for own in classes.values() if own["boxes"]]
+    small = [
+        pair for pair in lagging if classes[pair[1]]["box_side"] < min(SMALL_SIDE, max(sides) / 2)
+    ]
     sentences = []
-    if lagging:
+    if small:
+        sized = (
+            f"{name} ({value:.2f}, {classes[name]['box_side']:.0f} pixels)" for value, name in small
+        )
+        sentences.append(
+            f"The AP50 of {listing(sized, 3)} lags the rest, and the objects are small. Try a "
+            "larger --insize or --tile before you add examples."
+        )
+    if lagging := [pair for pair in lagging if pair not in small]:
         named = listing((f"{name} ({value:.2f})" for value, name in lagging), 3)
         sentences.append(f"Add training examples of {named}: their AP50 lags the rest.")
     if rare:

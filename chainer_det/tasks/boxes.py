@@ -173,7 +173,10 @@ class BoxResults(Results):
 
     def scores(self) -> Scores:
         voc_ap, coco, classes = self.voc_ap(), self.coco, {}
+        scored = Instances.concat([Instances(t.bbox, t.label)[is_scored(t)] for t in self.truths])
+        sides = np.sqrt(box_areas(scored.bbox))
         for i, name in enumerate(self._names):
+            own_sides = sides[scored.label == i]
             precision, recall = self.analysis.precision_and_recall(i, self.threshold)
             classes[name] = {"boxes": int(self.analysis.n_boxes[i])} | numbers(
                 voc_ap=voc_ap[i],
@@ -181,6 +184,7 @@ class BoxResults(Results):
                 ap=coco.class_ap[i],
                 precision=precision,
                 recall=recall,
+                box_side=np.median(own_sides) if len(own_sides) else np.nan,
             )
         areas = np.concatenate([truth.area[is_scored(truth)] for truth in self.truths])
         return {

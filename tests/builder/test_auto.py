@@ -5,8 +5,10 @@ import pytest
 
 from chainer_det import load_config
 from chainer_det.builder.auto import measure_boxes
+from chainer_det.builder.resolving import resolve
 from chainer_det.data import Shapes
 from chainer_det.models.auto import detection_limit
+from chainer_det.runtime.world import Alone
 from chainer_det.structures.samples import Record
 from tests.support import blank_image, logged, train, write
 
@@ -81,3 +83,13 @@ def test_the_limit_of_detections_holds_for_the_most_crowded_of_many_images():
             )
 
     assert detection_limit(measure_boxes(Crowd(length=5000))) == 800
+
+
+@pytest.mark.parametrize(("n_small", "is_fitted"), [(12, True), (3, False)])
+def test_a_small_class_decides_the_sizes_unless_it_has_too_few_examples(n_small, is_fitted):
+    blank_image("a.png", 1920, 1080)
+    rows = [f"a.png,{n},0,{n + 200},200,car\n" for n in range(400)]
+    rows += [f"a.png,{n},0,{n + 12},12,ball\n" for n in range(n_small)]
+    write("a.csv", "".join(rows))
+    config = resolve(load_config("finetune", ["data.train=a.csv"]), Alone()).config
+    assert (config["tiles"] is not None) == is_fitted

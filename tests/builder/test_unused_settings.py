@@ -18,8 +18,8 @@ LOSS = "train_chain={type: MultiTaskTrainChain, %s}"
     [
         ("yolo", ["data.train.masks=true"], "data.train.masks: has no effect, because this YOLOv3"),
         ("ssd", ["data.valid.masks=true"], "data.valid.masks: has no effect"),
-        ("multitask", ["model.segmentation=false"], r"train.masks: has no.*\n.*model.mask_channels: has no"),
-        ("multitask", ["model.detection=false", "threshold=0.3", LOSS % "k: 2"], r"threshold: .*\n.*extra_channels: .*\n.*train_chain.k: "),
+        ("multitask", ["model.segmentation=false", "data.train.masks=true", "model.mask_channels=4"], r"train.masks: has no.*\n.*model.mask_channels: has no"),
+        ("multitask", ["model.detection=false", "threshold=0.3", "model.extra_channels=4", LOSS % "k: 2"], r"threshold: .*\n.*extra_channels: .*\n.*train_chain.k: "),
         ("multitask", ["data.train.masks=false"], "mask head would learn nothing"),
         ("multitask", [LOSS % "weighting: learned, split: 0.2"], "split: has no effect, because `weighting` is learned"),
         ("multitask", [LOSS % "period: 5"], "period: has no effect"),

@@ -10,7 +10,6 @@ from chainer_det.models.auto import (
     TrainingBoxes,
     choose,
     fit_stride,
-    small_side,
     to_stride,
 )
 
@@ -33,12 +32,12 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
     enough = (
         side
         for side in range(INPUT_SIDES[0], largest, 32)
-        if small_side(extents_at(side)) >= SMALL_BOX_SIDE
+        if boxes.small_side(extents_at(side)) >= SMALL_BOX_SIDE
     )
     choose(settings, "insize", next(enough, largest))
     insize = settings.get("insize", 512)
     extents = extents_at(insize)
-    fit_stride(settings, small_side(extents), 8, earlier)
+    fit_stride(settings, boxes.small_side(extents), 8, earlier)
     # Nearly every object fits into a window, with some of its surroundings.
     large = np.quantile(extents.max(axis=1), 0.95)
     choose(settings, "window", to_stride(min(max(1.25 * large, MIN_WINDOW), insize)))

@@ -12,7 +12,6 @@ from chainer_det.models.auto import (
     choose,
     fit_anchors,
     input_side,
-    small_side,
     to_stride,
 )
 
@@ -22,12 +21,14 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
     short, long = sizes.min(axis=1, keepdims=True), sizes.max(axis=1, keepdims=True)
     # The input gets as many pixels as a square of this side.
     squareness = float(np.median(np.sqrt(short / long)))
-    side = input_side(small_side(extents / np.sqrt(short * long)), np.median(short) / squareness)
+    side = input_side(
+        boxes.small_side(extents / np.sqrt(short * long)), np.median(short) / squareness
+    )
     choose(settings, "min_size", to_stride(side * squareness))
     min_size = settings.get("min_size", 800)
     choose(settings, "max_size", to_stride(min_size * max(1.67, np.median(long / short))))
     scales = np.minimum(min_size / short, settings.get("max_size", 1333) / long)
-    fit_anchors(settings, small_side(extents * scales), 4, earlier)
+    fit_anchors(settings, boxes.small_side(extents * scales), 4, earlier)
 
 
 def n_epochs(settings: Settings, n_images: int) -> int:

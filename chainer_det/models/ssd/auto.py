@@ -12,7 +12,6 @@ from chainer_det.models.auto import (
     choose,
     fit_anchors,
     input_side,
-    small_side,
     to_stride,
 )
 
@@ -21,7 +20,9 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
     sizes, extents = boxes.image_sizes, boxes.extents
     native = np.sqrt(sizes.prod(axis=1, keepdims=True))
     keep_aspect = settings.get("keep_aspect")
-    side = input_side(small_side(extents / (native if keep_aspect else sizes)), np.median(native))
+    side = input_side(
+        boxes.small_side(extents / (native if keep_aspect else sizes)), np.median(native)
+    )
     if keep_aspect:  # As many pixels as the square, in the images' usual shape.
         choose(settings, "insize", [to_stride(side * k) for k in np.median(sizes / native, axis=0)])
     choose(settings, "insize", side)
@@ -30,7 +31,7 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
         extents = extents * (frame / sizes).min(axis=1, keepdims=True)
     else:
         extents = extents / sizes * frame
-    fit_anchors(settings, small_side(extents), 8, earlier)
+    fit_anchors(settings, boxes.small_side(extents), 8, earlier)
     stretch = np.quantile(np.abs(np.log(extents[:, 0] / extents[:, 1])), 0.8)
     largest = float(np.clip(np.exp(stretch), 1.5, 4))
     n_ratios = len(earlier.get("aspect_ratios", [2]))  # Each has its own rows in the head.

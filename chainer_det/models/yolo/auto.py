@@ -31,7 +31,7 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
     shape = np.quantile(sizes / sizes.max(axis=1, keepdims=True), 0.9, axis=0)
     shape /= math.sqrt(shape.prod())
     zoom = (shape / sizes).min(axis=1, keepdims=True)
-    side = np.clip(SMALL_BOX_SIDE / small_side(extents * zoom), *INPUT_SIDES)
+    side = np.clip(SMALL_BOX_SIDE / boxes.small_side(extents * zoom), *INPUT_SIDES)
     side = min(side, 2 / np.median(zoom))  # Enlarging more than twice would show nothing new.
     choose(settings, "insize", [to_stride(side * k) for k in shape])
     if settings.get("anchors") == AUTO:

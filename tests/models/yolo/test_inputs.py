@@ -76,7 +76,11 @@ def test_the_runs_seed_sizes_all_parts_of_a_batch_alike():
 def test_auto_fits_the_frame_and_the_anchors(kind, n_anchors):
     extents = np.array([[100, 200]] * 9 + [[400, 100]] * 5, float)
     settings = {"type": kind, "insize": "auto", "anchors": "auto"}
-    fit_auto(settings, TrainingBoxes(np.tile([560.0, 2560], (14, 1)), extents, np.ones(14)), {})
+    fit_auto(
+        settings,
+        TrainingBoxes(np.tile([560.0, 2560], (14, 1)), extents, np.ones(14), np.zeros(14)),
+        {},
+    )
     assert settings["insize"] == [160, 672] and len(settings["anchors"]) == n_anchors
     areas = np.prod(settings["anchors"], axis=1)
     assert (np.diff(areas) >= 0).all()
