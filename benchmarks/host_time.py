@@ -46,7 +46,7 @@ def serve(recipe: str, config: str) -> None:
     overrides = [*SETTINGS, *RECIPES[recipe], "out=run"]
     trainer = chainer_det.build_trainer(chainer_det.load_config(config, overrides))
     chain = trainer.updater.get_optimizer("main").target
-    facts = {"package": chainer_det.__path__[0], "config": str(find_config(config))}
+    facts: Result = {"package": chainer_det.__path__[0], "config": str(find_config(config))}
     facts["parameters"] = sum(param.size for param in chain.params())
     with use_kernels():
         for _ in sys.stdin:

@@ -23,8 +23,8 @@ struct Sums {
     __device__ Sums(double plain = 0, double products = 0) : plain(plain), products(products) {}
 };
 __device__ Sums add(Sums a, Sums b) { return Sums(a.plain + b.plain, a.products + b.products); }
-__device__ float variance(Sums a, double n) {
-    double v = (a.products - a.plain * a.plain / n) / n;
+__device__ float variance(Sums means) {
+    double v = means.products - means.plain * means.plain;
     return v < 0 ? 0 : v;
 }
 """
@@ -46,9 +46,9 @@ def mean_and_variance(
     cuda.reduce(
         "float64 plain, float64 products, float64 n",
         "T mean, T var",
-        "Sums(plain, products)",
+        "Sums(plain / n, products / n)",
         "add(a, b)",
-        "mean = float(a.plain / n), var = variance(a, n)",
+        "mean = float(a.plain), var = variance(a)",
         "0",
         "channel_moments",
         reduce_type="Sums",
