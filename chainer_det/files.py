@@ -5,6 +5,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,22 +21,25 @@ PARTIAL_SUFFIX = ".partial"
 
 def read_bytes(path: Path, limit_mb: int) -> bytes:
     limit = limit_mb * MEGABYTE
-    try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            # A pipe or a device has no size to check beforehand.
-            content = file.read(size or limit + 1) if size <= limit else b""
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}") from error
+    with _reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        # A pipe or a device has no size to check beforehand.
+        content = file.read(size or limit + 1) if size <= limit else b""
     if max(size, len(content)) > limit:
         raise UserError(f"{path}: larger than the limit of {limit_mb} MB for such a file")
     return content
 
 
 def first_bytes(path: Path, count: int = 8) -> bytes:
+    with _reading(path) as file:
+        return file.read(count)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file:
-            return file.read(count)
+        with open(path, "rb") as file:
+            yield file
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}") from error
 
@@ -150,9 +154,9 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         if sync:
             _sync_folder(path.parent)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = f"the disk is full ({error.strerror})" if full else error.strerror
-        raise RunError(f"cannot write {path}: {cause}. Earlier files are intact.") from error
+        raise RunError(
+            f"cannot write {path}: {cause_of(error)}. Earlier files are intact."
+        ) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -161,6 +165,17 @@ def atomic_write(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str, sync: bool = True) -> None:
     with atomic_write(path, sync) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with _reading(source) as original, atomic_write(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def cause_of(error: OSError) -> str:
+    """Return the reason why a write failed, for a message."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return f"the disk is full ({error.strerror})" if is_full else error.strerror or str(error)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -34,8 +34,8 @@ from chainer_det.runs.migrate import upgrade_config
 from chainer_det.runtime.device import DeviceSetting
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.world import launched_as
-from chainer_det.training.search import Search
 from chainer_det.training.timing.clock import Pace
+from chainer_det.training.timing.triggers import Mode
 from chainer_det.training.update.loss_scaling import LossScale
 from chainer_det.training.update.parameters import Hook, Rule
 from chainer_det.training.update.updater import Precision
@@ -70,6 +70,26 @@ class DataKeys:
     pixel_range: PixelRange | None = None
     alpha: Alpha | None = None
     always_turn_tiff: bool | None = None
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Whole numbers if both ends are."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+
+@dataclass(frozen=True)
+class Search:
+    space: Mapping[str, Interval | Sequence[object]]  # By dotted key: a range, or the choices.
+    trials: Count = 20
+    monitor: str = "validation/main/map"
+    mode: Mode = "auto"
+    prune: bool = True
+    startup_trials: Natural = 3  # These are never pruned.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from chainer_det.models.train_chain import converter_of, pipeline_for
 from chainer_det.models.weights.npz import read_npz
 from chainer_det.runtime.world import on_main
 from chainer_det.schema import Config
-from chainer_det.training.snapshots.optimizer_state import load_state
+from chainer_det.training.snapshots import stock_files
 from chainer_det.training.timing.stopping import Stop
 from chainer_det.training.timing.timeline import Deadline, Timeline
 from chainer_det.training.update.lazy_shapes import has_lazy_parameters, trace_shapes
@@ -75,7 +75,8 @@ def load_optimizer_state(config: Config, context: Context) -> None:
     try:
         if not config.get("weights"):
             raise UserError("needs `weights` too: the model that was saved with it")
-        load_state(context.optimizer, on_main(context.comm, lambda: read_npz(path)), path)
+        arrays = on_main(context.comm, lambda: read_npz(path))
+        stock_files.load_optimizer_state(context.optimizer, arrays, path)
     except UserError as error:
         raise UserError(f"{config.where('optimizer_state')}: {error}") from error
 

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gc
 import importlib.util
+import io
 import logging
 import os
 import signal
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else list(argv))
     # With --json, everything else goes to standard error, prints of the user's own code too.
     args.stdout = sys.stdout
-    with contextlib.redirect_stdout(sys.stderr if getattr(args, "json", False) else sys.stdout):
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         _show_messages()
         try:
             if args.command not in _WITHOUT_RANKS:
@@ -102,6 +103,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         command = choices.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(json=False)
         module.add_arguments(command)
         command.add_argument("--debug", action="store_true", help="show the traceback of an error")
     argv = _with_gpus_last(argv)
@@ -134,7 +136,7 @@ def _show_messages() -> None:
     logger.handlers = [Console()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    if hasattr(sys.stdout, "reconfigure"):  # A class name must not crash a plain terminal.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class name must not crash a plain terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
 
 

@@ -4,12 +4,11 @@ import argparse
 import filecmp
 import itertools
 import os
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chainer_det.commands import shared
-from chainer_det.files import atomic_write
+from chainer_det.files import copy_file
 from chainer_det.runtime.console import tolerating_closed_output
 from chainer_det.runtime.world import launched_as
 
@@ -59,8 +58,7 @@ def _back_up(snapshot: str) -> None:
     for number in itertools.count(1):
         backup = Path(f"{snapshot}.bak" if number == 1 else f"{snapshot}.{number}.bak")
         if not os.path.lexists(backup):
-            with atomic_write(backup) as copy, open(snapshot, "rb") as source:
-                shutil.copyfileobj(source, copy)
+            copy_file(Path(snapshot), backup)
             return
         if backup.is_file() and filecmp.cmp(backup, snapshot, shallow=False):
             return

@@ -54,7 +54,8 @@ class Items(list[Value]):
 
 
 def origin_of(container: object, key: str | int, default: Origin = IN_CODE) -> Origin:
-    return getattr(container, "origins", {}).get(key, default)
+    origins: dict[Any, Origin] = container.origins if isinstance(container, Section | Items) else {}
+    return origins.get(key, default)
 
 
 @dataclass(frozen=True)

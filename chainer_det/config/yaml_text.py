@@ -6,6 +6,7 @@ converts others, such as `no` or `000010`, where the argument's type asks for it
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -73,21 +74,16 @@ def parse(text: str, start: Origin) -> Value:
 
 
 def dump(tree: object) -> str:
-    return yaml.dump(
-        plain(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
-    )
+    return _dump(tree, default_flow_style=None)
 
 
 def dump_inline(tree: object) -> str:
-    """A mapping or a list on one line, as an override would give it."""
-    return yaml.dump(
-        plain(tree),
-        Dumper=_Dumper,
-        width=1 << 30,
-        sort_keys=False,
-        allow_unicode=True,
-        default_flow_style=True,
-    ).strip()
+    """Return a mapping or a list on one line, as an override would give it."""
+    return _dump(tree, default_flow_style=True, width=1 << 30).strip()
+
+
+def _dump(tree: object, **layout: Any) -> str:
+    return yaml.dump(plain(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True, **layout)
 
 
 class _Loader(yaml.BaseLoader):

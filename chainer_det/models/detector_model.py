@@ -4,7 +4,7 @@ import abc
 import copy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import chainer
 import numpy as np
@@ -23,6 +23,15 @@ from chainer_det.tasks.class_masks import CLASS_MASKS
 _MAX_PIXELS_AT_ONCE = 16_000_000
 
 
+class SelectionSettings(NamedTuple):
+    score_thresh: float
+    nms_thresh: float
+    max_candidates: int | None
+    vote_thresh: float | None
+    max_detections: int | None
+    lowest_score: float
+
+
 class Predictor(Protocol):
     def detect(self, images: Iterable[Array]) -> list[Prediction]:
         """Predicts one batch of HWC RGB images from 0 to 255, of any real type.
@@ -39,6 +48,8 @@ class DetectorModel(chainer.Chain):
     # this score on are those that vote on a box or are joined across tiles.
     lowest_score = 0.01
     nms_thresh: float
+    vote_thresh: float | None = None
+    max_candidates: int | None = None  # For each class, before suppression.
     mean: Array  # (3, 1, 1): subtracted from the input.
     weight_layout: WeightLayout
     max_detections: int | None = None  # In one image.
@@ -62,6 +73,10 @@ class DetectorModel(chainer.Chain):
     def detection_limit(self) -> int | None:
         """Returns the most objects that it can find in one image, if there is a limit."""
         return self.max_detections
+
+    def selection(self) -> SelectionSettings:
+        """Return the settings for `select_detections`, in NumPy or in an ONNX graph."""
+        return SelectionSettings(*(getattr(self, name) for name in SelectionSettings._fields))
 
     def predict(self, imgs: Sequence[Array]) -> tuple[list[Array], list[Array], list[Array]]:
         for img in imgs:

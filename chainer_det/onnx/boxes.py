@@ -64,8 +64,8 @@ def select_detections(
     score_thresh: float,
     nms_thresh: float,
     max_candidates: int | None = None,
-    max_detections: int | None = None,
     vote_thresh: float | None = None,
+    max_detections: int | None = None,
     lowest_voter: float = 0,
 ) -> list[Value]:
     """`bbox` is (classes, R, 4), and `scores` is (R, classes)."""

@@ -17,17 +17,17 @@ import chainer
 import chainercv
 import filelock
 
-from chainer_det.config.components import components_in
-from chainer_det.config.project_sources import project_sources
 from chainer_det.config.tree import plain
 from chainer_det.config.yaml_text import dump
 from chainer_det.data.seen import SeenImages
 from chainer_det.errors import UserError
-from chainer_det.files import PARTIAL_SUFFIX, atomic_write, read_text, write_text
+from chainer_det.files import PARTIAL_SUFFIX, copy_file, read_text, write_text
 from chainer_det.models.weights.npz import Arrays
 from chainer_det.runs import migrate
 from chainer_det.runs.provenance import Provenance, settings_to_predict
+from chainer_det.runs.sources import named_files, project_sources
 from chainer_det.runs.thresholds import THRESHOLDS, read_threshold
+from chainer_det.runtime.locks import process_lock
 
 CONFIG, INFO, LAST_WEIGHTS, BEST_WEIGHTS = "config.yaml", "run.json", "model.npz", "best.npz"
 _LOCK = ".lock"
@@ -90,10 +90,7 @@ class RunFolder:
             path.touch()
         except OSError as error:
             raise UserError(f"out: cannot write in {self.path}: {error.strerror}") from error
-        # One process may build several trainers for a folder. A soft lock would outlive a kill.
-        self._lock = filelock.FileLock(
-            path.resolve(), thread_local=False, is_singleton=True, fallback_to_soft=False
-        )
+        self._lock = process_lock(path)
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -174,10 +171,8 @@ class RunFolder:
         }
         write_text(self.path / INFO, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
         for copy, source in sources_to_copy(config).items():
-            content = source.read_bytes()
             if not (self.path / copy).exists():  # One that differed has been set aside.
-                with atomic_write(self.path / copy) as file:
-                    file.write(content)
+                copy_file(source, self.path / copy)
         self.write_config(self.experiment["config"])
 
     def write_config(self, config: JSONObject) -> None:
@@ -186,8 +181,7 @@ class RunFolder:
 
 def sources_to_copy(config: SourceConfig) -> dict[str, Path]:
     """The user's files that the run folder keeps, by their names there."""
-    own = {name: source for source, name in _own_sources(config).items()}
-    return {**config.copies, **own, **project_sources(config)}
+    return {**config.copies, **project_sources(config)}
 
 
 def read_info(folder: Path) -> JSONObject:
@@ -211,29 +205,8 @@ def saved_form(config: object) -> JSONObject:
     saved = plain(config)
     saved.pop("out", None)
     saved.pop("pace", None)  # It is added once the run has ended.
-    _point_at_copies(saved, _own_sources(config))
+    _point_at_copies(saved, named_files(config))
     return saved
-
-
-def _own_sources(config: object) -> dict[Path, str]:
-    """The user's `file.py` sources and the modules beside them in use, with their copies' names."""
-    named = [c["type"].rpartition(":")[0] for c in components_in(config) if ".py:" in c["type"]]
-    copies: dict[Path, str] = {}
-    for path in map(Path, dict.fromkeys(named)):
-        name = path.name
-        while name in copies.values():
-            name = f"_{name}"
-        copies[path] = name
-    folders = {path.parent for path in copies}
-    for name, module in list(sys.modules.items()) if folders else ():
-        file = Path(vars(module).get("__file__") or "") if hasattr(module, "__dict__") else Path()
-        if (
-            file.parent in folders
-            and file.name == f"{name}.py"
-            and file.name not in copies.values()
-        ):
-            copies[file] = file.name
-    return copies
 
 
 def _point_at_copies(tree: object, copies: Mapping[Path, str]) -> None:

@@ -1,8 +1,9 @@
-"""Access to a trainer's extensions, which Chainer keeps private."""
+"""Declares what a trainer's extensions may have, and finds them. Chainer keeps them private."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar, runtime_checkable
 
+from chainer import AbstractSerializer
 from chainer.training import Extension, Trainer
 
 T = TypeVar("T")
@@ -12,6 +13,20 @@ TriggerFunction = Callable[[Trainer], bool]
 class ExtensionEntry(Protocol):
     extension: Extension
     trigger: TriggerFunction
+
+
+@runtime_checkable
+class HasState(Protocol):
+    """Snapshots save the state of such an extension or trigger. A plain function has none."""
+
+    def serialize(self, serializer: AbstractSerializer) -> None: ...
+
+
+@runtime_checkable
+class WritesFiles(Protocol):
+    """Such an extension names the files that it writes in the run folder."""
+
+    output_templates: Sequence[str]
 
 
 def extension_entries(trainer: Trainer) -> Mapping[str, ExtensionEntry]:

@@ -22,10 +22,9 @@ from chainer_det.errors import Diverged, RunError, UserError, import_extra, sugg
 from chainer_det.outputs import Outputs
 from chainer_det.runs.folder import RunFolder
 from chainer_det.runtime.world import all_gather, from_main, on_main
-from chainer_det.schema import load_config
+from chainer_det.schema import Search, load_config
 from chainer_det.training.access import extensions_of
 from chainer_det.training.reporting.log_report import find_log
-from chainer_det.training.search import Search
 from chainer_det.training.snapshots.saving import Saving
 from chainer_det.training.timing.triggers import BestValue
 

@@ -47,11 +47,8 @@ def translate(old: OldSection, file: Path, launch: Launch) -> Translation:
         refuse_several_gpus("--gpus", file, gpus, " --gpu")
     out = launch.result_dir or _result_folder(file.stem, launch.latest)
     number = next(n for n in itertools.count() if not (out / _copy_name(file, n)).exists())
-    dataset, model, loss = (
-        old.require_child("dataset"),
-        old.require_child("model"),
-        old.child("loss"),
-    )
+    dataset, model = old.require_child("dataset"), old.require_child("model")
+    loss = old.child("loss")
     train, valid = dataset.require_child("train"), dataset.require_child("valid")
     optimizer, has_loss = old.require_child("optimizer"), loss.get("name") is not None
     loss.present("module", "file", "args")
@@ -74,10 +71,7 @@ def translate(old: OldSection, file: Path, launch: Launch) -> Translation:
             loss.place.origin,
         ),
         data=Located(data, dataset.place.origin),
-        optimizer=Located(
-            optimizer.node(type=optimizer.require("method"), **optimizer.arguments()),
-            optimizer.place.origin,
-        ),
+        optimizer=optimizer.as_optimizer("method"),
         **_optional_keys(old, optimizer),
         extensions=old.node(**_extensions(old, optimizer, f"log_{number}", launch)),
     )

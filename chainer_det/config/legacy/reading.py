@@ -101,11 +101,15 @@ class OldSection:
         """A native mapping. Values that are not `Located` get this section's line."""
         section = Section()
         for key, item in items.items():
-            value, origin = item if isinstance(item, Located) else (item, self.place.origin)
-            section.put(
-                key, value, origin if isinstance(item, Located) else replace(origin, text=None)
-            )
+            if not isinstance(item, Located):
+                item = Located(item, replace(self.place.origin, text=None))
+            section.put(key, *item)
         return section
+
+    def as_optimizer(self, type_key: str) -> Located:
+        return Located(
+            self.node(type=self.require(type_key), **self.arguments()), self.place.origin
+        )
 
     def component(self, *positional: object, **more: object) -> Section:
         leading = {POSITIONAL: list(positional)} if positional else {}

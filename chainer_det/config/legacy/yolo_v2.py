@@ -68,11 +68,8 @@ def translate(old: OldSection, file: Path, launch: Launch) -> Translation:
             f"{name}`, or give it to `predict` or `export` in the same way; "
             "`--weights FILE` replaces its pretrained_model."
         )
-    model, optimizer, updater = (
-        old.require_child("model"),
-        old.require_child("optimizer"),
-        old.child("updater"),
-    )
+    model, optimizer = old.require_child("model"), old.require_child("optimizer")
+    updater = old.child("updater")
     kind = _choice(updater, "name", _UPDATERS, "StandardUpdater")
     gpus = _gpus(old, launch)[: 1 if kind == "StandardUpdater" else None]
     if len(gpus) > 1 and launch.n_ranks == 1:
@@ -92,10 +89,7 @@ def translate(old: OldSection, file: Path, launch: Launch) -> Translation:
         model=_model(model),
         train_chain=model.node(type="OwnLoss"),
         data=_data(old, 1 if divided else launch.n_ranks),
-        optimizer=Located(
-            optimizer.node(type=optimizer.require("name"), **optimizer.arguments()),
-            optimizer.place.origin,
-        ),
+        optimizer=optimizer.as_optimizer("name"),
         hooks=summing + _hooks(optimizer.child("hook")),
         extensions=old.node(**_extensions(old.child("extension"), end)),
     )
@@ -175,10 +169,8 @@ def _data(old: OldSection, n_batches: int) -> Located:
         for name in ("train", "train2", "valid")
         if (part := dataset.child(name)).values
     }
-    options, counter = (
-        iterator.child("args"),
-        _WORKER_COUNTS[_choice(iterator, "name", _WORKER_COUNTS)],
-    )
+    options = iterator.child("args")
+    counter = _WORKER_COUNTS[_choice(iterator, "name", _WORKER_COUNTS)]
     options.present("n_prefetch", "shared_mem", "dataset_timeout", "maxtasksperchild")
     batch_size = iterator.require_count("train_batchsize")
     module = "transform" if old.get("version", "2") == "2" else "v3_transform"

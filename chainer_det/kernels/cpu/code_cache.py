@@ -5,7 +5,6 @@ raises an error on a full disk.
 """
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import logging
@@ -27,6 +26,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 from chainer_det.files import cache_folder, read_cache_entry, usable_folders, write_cache_entry
+from chainer_det.runtime.locks import process_lock
 
 Types = tuple[numba.types.Type, ...]
 
@@ -67,9 +67,8 @@ class CodeCache(NullCache):
         """Of ranks that start together, let one compile, and the others load its result."""
         with contextlib.ExitStack() as stack:
             for folder in usable_folders(self._folder):
-                with contextlib.suppress(OSError):
-                    lock = stack.enter_context(open(folder / f"{self._prefix}.lock", "a"))
-                    fcntl.lockf(lock, fcntl.LOCK_EX)
+                with contextlib.suppress(OSError, NotImplementedError):
+                    stack.enter_context(process_lock(folder / f"{self._prefix}.lock"))
                     break
             yield
 

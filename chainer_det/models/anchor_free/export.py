@@ -28,15 +28,7 @@ def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:
         extents = g.Exp(g.Clip(boxes.rows(g, distances, 4), -MAX_LOG_SCALE, MAX_LOG_SCALE))
         levels.append(centres + extents * (DISTANCE_UNITS * stride))
     bbox, label, score = boxes.select_detections(
-        g,
-        g.Expand(g.Concat(*levels, axis=0), [model.n_fg_class, 1, 1]),
-        scores,
-        model.score_thresh,
-        model.nms_thresh,
-        model.max_candidates,
-        model.max_detections,
-        model.vote_thresh,
-        model.lowest_score,
+        g, g.Expand(g.Concat(*levels, axis=0), [model.n_fg_class, 1, 1]), scores, *model.selection()
     )
     bbox = bbox * (boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size))
     return boxes.without_empty(g, boxes.clip(g, bbox, original), label, score)

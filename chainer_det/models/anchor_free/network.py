@@ -78,7 +78,7 @@ class AnchorFree(DetectorModel):
             self.load_pretrained(pretrained)
 
     @property
-    def max_candidates(self) -> int:
+    def max_candidates(self) -> int:  # type: ignore[override]
         """For each class, before suppression. About ten cells report each object."""
         return max(10 * self.max_detections, 1000)
 
@@ -126,16 +126,7 @@ class AnchorFree(DetectorModel):
         x = stack_images([resized(image, size)], self.mean, self.device, padded)
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             bbox, logits = (to_cpu(y.array[0]) for y in self(Variable(x)))
-        found = decoding.select_detections(
-            bbox,
-            decoding.sigmoid(logits),
-            self.score_thresh,
-            self.nms_thresh,
-            self.max_candidates,
-            self.vote_thresh,
-            self.max_detections,
-            self.lowest_score,
-        )
+        found = decoding.select_detections(bbox, decoding.sigmoid(logits), *self.selection())
         found = found.transformed(Affine.scale(np.divide(original, size)))
         return Prediction(found.clipped(original))
 

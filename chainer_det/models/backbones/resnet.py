@@ -74,7 +74,7 @@ class _Block(chainer.Chain):
     ) -> None:
         super().__init__()
         unit = functools.partial(_ConvNorm, frozen_bn=frozen_bn)
-        self.n_out = 4 * width if bottleneck else width
+        self.n_out, self._bottleneck = 4 * width if bottleneck else width, bottleneck
         with self.init_scope():
             if bottleneck:
                 self.conv1 = unit(n_in, width, 1, 1)
@@ -83,14 +83,14 @@ class _Block(chainer.Chain):
             else:
                 self.conv1 = unit(n_in, width, 3, stride)
                 self.conv2 = unit(width, width, 3, 1)
-            if stride > 1 or n_in != self.n_out:
-                self.downsample = unit(n_in, self.n_out, 1, stride)
+            changes_shape = stride > 1 or n_in != self.n_out
+            self.downsample = unit(n_in, self.n_out, 1, stride) if changes_shape else None
 
     def forward(self, x: chainer.Variable) -> chainer.Variable:
         h, last = self.conv1(x, relu=True), self.conv2
-        if hasattr(self, "conv3"):
+        if self._bottleneck:
             h, last = self.conv2(h, relu=True), self.conv3
-        return last(h, relu=True, shortcut=self.downsample(x) if hasattr(self, "downsample") else x)
+        return last(h, relu=True, shortcut=self.downsample(x) if self.downsample else x)
 
 
 class _Stage(chainer.ChainList):
@@ -186,7 +186,7 @@ class _ResNet(Backbone, chainer.Chain):
 
 def _graph_if_needed(stage: chainer.Link, x: chainer.Variable) -> AbstractContextManager[None]:
     """Chainer would keep a frozen stage's inputs for a backward pass that never comes."""
-    learns = getattr(x, "requires_grad", False) or any(p.requires_grad for p in stage.params())
+    learns = any(v.requires_grad for v in (x, *stage.params()) if isinstance(v, chainer.Variable))
     return nullcontext() if learns else chainer.no_backprop_mode()
 
 

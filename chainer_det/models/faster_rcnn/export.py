@@ -29,9 +29,7 @@ def onnx_graph(g: Graph, model: TwoStagePrediction, image: Value) -> list[Value]
     by_class = g.Slice(g.Transpose(offsets, perm=[1, 0, 2]), [1], [1 << 30], [0])
     bbox = boxes.clip(g, boxes.decode(g, rois, by_class), original)
     scores = boxes.class_scores(g, logits)
-    found = boxes.select_detections(
-        g, bbox, scores, model.score_thresh, model.nms_thresh, max_detections=model.max_detections
-    )
+    found = boxes.select_detections(g, bbox, scores, *model.selection())
     return boxes.without_empty(g, *found)
 
 

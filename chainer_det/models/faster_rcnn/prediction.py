@@ -51,8 +51,6 @@ class TwoStagePrediction(DetectorModel):
         found = decoding.select_detections(
             bbox.clip(0, np.tile(original, 2).astype(np.float32)),
             decoding.class_scores(logits),
-            self.score_thresh,
-            self.nms_thresh,
-            limit=self.max_detections,
+            *self.selection(),
         )
         return Prediction(found.clipped(original))

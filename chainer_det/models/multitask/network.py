@@ -12,8 +12,7 @@ from chainer.backends.cuda import to_cpu
 
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.models.backbones.base import feature_maps
-from chainer_det.models.multitask.decoders import Decoders, Enlargement
-from chainer_det.models.multitask.mask_heads import NarrowDecoder, ScoreSum
+from chainer_det.models.multitask.decoders import Decoders, Enlargement, NarrowDecoder, ScoreSum
 from chainer_det.models.ssd import network as ssd
 from chainer_det.models.weights.layout import ClassRows
 from chainer_det.structures.boxes import Array, Size

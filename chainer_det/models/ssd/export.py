@@ -31,15 +31,7 @@ def detections(
     bbox = boxes.decode(g, anchors, offsets * offset_scale(model))
     for_each_class = g.Expand(bbox, [model.n_fg_class, 1, 1])
     bbox, label, score = boxes.select_detections(
-        g,
-        for_each_class,
-        boxes.class_scores(g, logits[0]),
-        model.score_thresh,
-        model.nms_thresh,
-        model.max_candidates,
-        model.max_detections,
-        model.vote_thresh,
-        model.lowest_score,
+        g, for_each_class, boxes.class_scores(g, logits[0]), *model.selection()
     )
     bbox = bbox * (boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size))
     if model.clips_boxes:

@@ -45,8 +45,6 @@ CLASS_ROWS = (ClassRows(r"multibox/conf/\d+/[Wb]", per_anchor=True),)
 class SSDPrediction(DetectorModel, ssd.SSD):
     """ChainerCV's prediction, without its overflow at large logits."""
 
-    max_candidates: int | None = None  # For each class, before suppression.
-    vote_thresh: float | None = None
     clips_boxes = False
     keep_aspect = False
     # The anchors stay on the host, where boxes are decoded.
@@ -87,14 +85,7 @@ class SSDPrediction(DetectorModel, ssd.SSD):
         decoded, results = decoding.decode(anchors, offsets * offset_scale(self)), []
         for (size, at_input), bbox, logit in zip(sizes, decoded, logits):
             found = decoding.select_detections(
-                bbox,
-                decoding.class_scores(logit),
-                self.score_thresh,
-                self.nms_thresh,
-                self.max_candidates,
-                self.vote_thresh,
-                self.max_detections,
-                self.lowest_score,
+                bbox, decoding.class_scores(logit), *self.selection()
             )
             found = found.transformed(Affine.scale(np.divide(size, at_input)))
             results.append(Prediction(found.clipped(size) if self.clips_boxes else found))

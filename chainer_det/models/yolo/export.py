@@ -30,12 +30,7 @@ def onnx_graph(g: Graph, model: YOLO, image: Value) -> list[Value]:
         g,
         g.Expand(g.Concat(centre - half, centre + half, axis=1), [model.n_fg_class, 1, 1]),
         g.Sigmoid(y.last(OBJECTNESS, FIRST_CLASS)) * classes,
-        model.score_thresh,
-        model.nms_thresh,
-        model.max_candidates,
-        model.max_detections,
-        model.vote_thresh,
-        model.lowest_score,
+        *model.selection(),
     )
     zoom = boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size)
     bbox = (bbox - boxes.for_both_corners(g, corner)) * zoom

@@ -9,6 +9,7 @@ from typing import Annotated
 import chainer
 import chainer.functions as F
 import chainer.links as L
+import cv2
 import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
@@ -16,6 +17,7 @@ from chainercv.links import Conv2DBNActiv
 from chainercv.links.model import yolo
 
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
+from chainer_det.data.augment.darknet import GREY
 from chainer_det.models import decoding
 from chainer_det.models.backbones.base import (
     check_backbone_weights,
@@ -29,7 +31,6 @@ from chainer_det.models.weights import pretrained as sources
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.models.weights.npz import is_npz
 from chainer_det.models.yolo import darknet_weights
-from chainer_det.models.yolo.letterbox import COARSEST_STRIDE, frame_with_side, letterbox
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS, Level, Slots, slots_for
 from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size
@@ -41,8 +42,22 @@ InputSize = Count | tuple[Count, Count]
 CLASS_ROWS = (ClassRows(r"subnet/(\d+/1/)?[Wb]", n_leading=FIRST_CLASS, per_anchor=True),)
 V2_ANCHORS = tuple((32 * height, 32 * width) for height, width in yolo.YOLOv2._anchors)
 V3_ANCHORS = tuple(anchor for level in reversed(yolo.YOLOv3._anchors) for anchor in level)
+COARSEST_STRIDE = 32
 _V3_STRIDES = (8, 16, 32)
 _FIRST_OBJECTNESS = 0.01  # On a backbone of ours, so that the background does not swamp the loss.
+
+
+def frame_with_side(frame: Size, side: int) -> Size:
+    """The frame of about the same shape whose longer side is `side`."""
+    return round_up(fit_inside(frame, (side, side)), COARSEST_STRIDE)
+
+
+def letterbox(image: Array, frame: Size) -> tuple[Array, Array]:
+    """The frame around an HWC image that fits into it, and what that adds to the image's boxes."""
+    margin = np.subtract(frame, image.shape[:2])
+    (top, left), (bottom, right) = (margin // 2).tolist(), (margin - margin // 2).tolist()
+    framed = cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=GREY)
+    return framed, np.array([top, left, top, left], np.float32)
 
 
 class YOLO(DetectorModel):
@@ -162,12 +177,7 @@ class YOLO(DetectorModel):
         found = decoding.select_detections(
             self.slots(self.frame).decode(outputs),
             decoding.sigmoid(outputs[:, [OBJECTNESS]]) * classes,
-            self.score_thresh,
-            self.nms_thresh,
-            self.max_candidates,
-            self.vote_thresh,
-            self.max_detections,
-            self.lowest_score,
+            *self.selection(),
         )
         zoom = np.divide(size, fit_inside(size, self.frame))
         return Prediction(found.transformed(Affine.scale(zoom, -shift[:2] * zoom)).clipped(size))

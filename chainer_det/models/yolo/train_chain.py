@@ -15,8 +15,7 @@ from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.cpu.boxes import best_overlaps
 from chainer_det.models.inputs import fit_inside
 from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
-from chainer_det.models.yolo.letterbox import frame_with_side, letterbox
-from chainer_det.models.yolo.network import YOLO, YOLOv2, YOLOv3
+from chainer_det.models.yolo.network import YOLO, YOLOv2, YOLOv3, frame_with_side, letterbox
 from chainer_det.models.yolo.slots import FIRST_CLASS, OBJECTNESS, Slots
 from chainer_det.runtime.streams import stream
 from chainer_det.runtime.world import Communicator

@@ -15,13 +15,13 @@ from chainer.training import Trainer
 from chainer_det.errors import RunError
 from chainer_det.files import atomic_write
 from chainer_det.runs.file_names import literal
-from chainer_det.training.access import extensions_of
-from chainer_det.training.growing_text import GrowingText
-from chainer_det.training.reporting.throttle import Throttle
+from chainer_det.training.access import HasState, extensions_of
+from chainer_det.training.growing_files import GrowingText, Throttle
 from chainer_det.training.timing.stopping import is_last
 from chainer_det.training.timing.triggers import Trigger, as_trigger
 from chainer_det.training.update.step import scalars_in
 from chainer_det.training.update.step_size import step_size_name
+from chainer_det.training.update.updater import StandardUpdater
 
 LogEntry = dict[str, Any]
 
@@ -138,7 +138,7 @@ class LogReport(chainer.training.extensions.LogReport):
             self.start_from(list(map(json.loads, lines)))
         else:
             serializer("entries", self._saved.compressed())
-        if hasattr(self._trigger, "serialize"):
+        if isinstance(self._trigger, HasState):
             self._trigger.serialize(serializer["trigger"])
 
     def _entry(self, trainer: Trainer, scores: dict[str, float]) -> LogEntry:
@@ -163,7 +163,7 @@ def find_log(trainer: Trainer) -> LogReport:
 def _speed_counters(trainer: Trainer) -> tuple[int, float, float]:
     """Images trained on, seconds spent in updates, and seconds of those spent waiting for data."""
     updater, loader = trainer.updater, trainer.updater.get_iterator("main")
-    busy = getattr(updater, "seconds_busy", time.perf_counter())
+    busy = updater.seconds_busy if isinstance(updater, StandardUpdater) else time.perf_counter()
     return loader.order.position(loader.iteration), busy, loader.seconds_waited
 
 

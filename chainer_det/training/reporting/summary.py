@@ -45,7 +45,7 @@ def already_finished(trainer: Trainer) -> str:
 
 def _how_to_go_on(trainer: Trainer) -> str:
     early = trainer.stop_trigger.trigger
-    if not (isinstance(early, EarlyStoppingTrigger) and early.exhausted):
+    if not trainer.stop_trigger.is_out_of_patience:
         has_limit = isinstance(early, EarlyStoppingTrigger)
         return f"To go on, give it a later `{'stop.max_trigger' if has_limit else 'stop'}`."
     at_limit = trainer.updater.iteration >= Timeline.of(trainer).length
@@ -88,7 +88,7 @@ def outcome(trainer: Trainer) -> str:
     places += [("plot", e.filename) for e in extensions_of(trainer, PlotReport)]
     places.append(("pictures of detections", DetectionPictures.FOLDER))
     lines += [f"  {title}: {out / name}" for title, name in places if (out / name).exists()]
-    if getattr(stop.trigger, "exhausted", False):
+    if stop.is_out_of_patience:
         lines.append(_how_to_go_on(trainer))
     return "\n".join(lines)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import errno
 import math
 import sys
 import time
@@ -19,11 +18,12 @@ from chainer_det.config.kinds import Natural
 from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
 from chainer_det.errors import RunError, import_extra
+from chainer_det.files import cause_of
 from chainer_det.models.detector_model import predictor_of
 from chainer_det.runs.folder import RunFolder
 from chainer_det.training.evaluators.pictures import DetectionPictures
+from chainer_det.training.growing_files import Throttle
 from chainer_det.training.reporting.log_report import LogEntry, find_log
-from chainer_det.training.reporting.throttle import Throttle
 from chainer_det.training.timing.stopping import is_last
 
 if TYPE_CHECKING:
@@ -196,8 +196,7 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = f"the disk is full ({error.strerror})" if is_full else error.strerror or error
+        cause = cause_of(error)
         raise RunError(f"cannot write in {folder}: {cause}. Snapshots are intact.") from error
 
 

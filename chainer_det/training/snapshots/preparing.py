@@ -2,7 +2,6 @@
 
 import filecmp
 import logging
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 from chainer.training import Trainer
 
 from chainer_det.errors import UserError, listing
-from chainer_det.files import atomic_write
+from chainer_det.files import copy_file
 from chainer_det.models.weights import npz
 from chainer_det.runs import snapshot_files
 from chainer_det.runs.file_names import fields_in, files_named
@@ -23,7 +22,7 @@ from chainer_det.runs.folder import (
 )
 from chainer_det.runs.snapshot_files import Saved
 from chainer_det.runs.thresholds import copy_thresholds
-from chainer_det.training.access import extension_entries, extensions_of
+from chainer_det.training.access import WritesFiles, extensions_of
 from chainer_det.training.reporting.log_report import LogReport
 from chainer_det.training.reporting.trackers import TensorBoard
 from chainer_det.training.snapshots.saving import BestModel, Snapshot, SnapshotObject
@@ -33,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 def output_templates(trainer: Trainer) -> list[str]:
     """The names of the files that the built-in extensions will write."""
-    extensions = (entry.extension for entry in extension_entries(trainer).values())
-    return sorted({name for e in extensions for name in getattr(e, "output_templates", ())})
+    writers = extensions_of(trainer, WritesFiles)  # type: ignore[type-abstract]
+    return sorted({name for writer in writers for name in writer.output_templates})
 
 
 def prepare_folder(
@@ -74,8 +73,7 @@ def prepare_folder(
         names = listing((file.relative_to(folder) for file in files), 12)
         logger.info(f"Going on from iteration {saved.iteration}, so {names} moved to {aside}.")
     if later and not is_inside:  # Or a kill would leave the folder without a snapshot.
-        with open(saved.path, "rb") as source, atomic_write(folder / saved.path.name) as copy:
-            shutil.copyfileobj(source, copy)
+        copy_file(saved.path, folder / saved.path.name)
 
 
 def _existing(folder: Path, templates: list[str]) -> list[Path]:

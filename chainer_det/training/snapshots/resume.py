@@ -12,11 +12,11 @@ from chainer_det.errors import UserError, listing
 from chainer_det.models.weights.npz import arrays_of
 from chainer_det.runs.folder import CONFIG, INFO, JSONObject, RunFolder, read_info
 from chainer_det.runs.snapshot_files import Saved, read_latest, read_snapshot
-from chainer_det.training.access import extension_entries, extensions_of
+from chainer_det.training.access import HasState, extension_entries, extensions_of
 from chainer_det.training.reporting.log_report import LogReport
-from chainer_det.training.snapshots import stock_snapshots
+from chainer_det.training.snapshots import stock_files
 from chainer_det.training.snapshots.saving import class_name
-from chainer_det.training.snapshots.stock_snapshots import MODEL, OPTIMIZER
+from chainer_det.training.snapshots.stock_files import MODEL, OPTIMIZER
 
 LATEST = "latest"
 
@@ -90,7 +90,7 @@ def require_compatible(saved: Saved, config: JSONObject, label_names: Sequence[s
 def restore(trainer: Trainer, saved: Saved, config: JSONObject) -> None:
     """Load the snapshot, and say what the config has changed since."""
     is_stock = not saved.experiment
-    arrays = stock_snapshots.adapt(saved.arrays, trainer) if is_stock else saved.arrays
+    arrays = stock_files.adapt_snapshot(saved.arrays, trainer) if is_stock else saved.arrays
     changes = {
         key: f"{key}: {shown(old)} -> {shown(new)}"
         for key, (old, new) in differing_values(
@@ -125,9 +125,9 @@ def restore(trainer: Trainer, saved: Saved, config: JSONObject) -> None:
     if not is_stock:
         _restore_extensions(trainer, state, saved.experiment["extensions"])
         return
-    stock_snapshots.report_losses(arrays)
+    stock_files.warn_of_lost_state(arrays)
     for log in extensions_of(trainer, LogReport):
-        log.start_from(stock_snapshots.log_entries(arrays))
+        log.start_from(stock_files.log_entries(arrays))
 
 
 def _restore_extensions(
@@ -144,7 +144,7 @@ def _restore_extensions(
             (entry.extension, "extensions"),
             (entry.trigger, "extension_triggers"),
         ):
-            if old_name and hasattr(part, "serialize"):
+            if old_name and isinstance(part, HasState):
                 part.serialize(state[folder][old_name])
 
 

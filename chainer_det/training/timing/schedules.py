@@ -274,9 +274,8 @@ class ManualShift(Schedule):
         reset_momentum: bool = False,
     ) -> None:
         super().__init__(attr, trigger)
-        n_points = len(getattr(self.steps, "points", values))
-        if n_points != len(values):
-            raise ValueError(f"there are {len(values)} values for {n_points} points")
+        if isinstance(self.steps, ManualScheduleTrigger) and len(self.steps.points) != len(values):
+            raise ValueError(f"there are {len(values)} values for {len(self.steps.points)} points")
         self.values, self.reset_momentum = values, reset_momentum
 
     def evaluate(self, timeline: Timeline, iteration: Iteration, base: float) -> float:

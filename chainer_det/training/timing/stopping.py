@@ -10,10 +10,11 @@ from chainer.training import Extension, Trainer
 from chainer_det.data.loading.order import BatchOrder
 from chainer_det.runtime.signals import StopRequest
 from chainer_det.runtime.world import Communicator, all_gather, from_main
-from chainer_det.training.access import TriggerFunction
+from chainer_det.training.access import HasState, TriggerFunction
 from chainer_det.training.timing.clock import Clock, Pace
 from chainer_det.training.timing.timeline import NEVER, Timeline
 from chainer_det.training.timing.triggers import (
+    EarlyStoppingTrigger,
     IntervalTrigger,
     TimeTrigger,
     Trigger,
@@ -74,6 +75,10 @@ class Stop:
         """Whether a share of the run means anything."""
         return self.is_bounded or self.clock is not None
 
+    @property
+    def is_out_of_patience(self) -> bool:
+        return isinstance(self.trigger, EarlyStoppingTrigger) and self.trigger.exhausted
+
     def get_training_length(self) -> tuple[float, str]:
         if self.clock:
             return self.clock.length, "iteration"
@@ -102,11 +107,11 @@ class Stop:
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         if self.clock:
             self.clock.serialize(serializer["clock"])
-        if self.trigger is not None and hasattr(self.trigger, "serialize"):
+        if isinstance(self.trigger, HasState):
             self.trigger.serialize(serializer)
 
     def is_finished(self, trainer: Trainer) -> bool:
-        early = self.stopped_early or getattr(self.trigger, "exhausted", False)
+        early = self.stopped_early or self.is_out_of_patience
         return early or trainer.updater.iteration >= Timeline.of(trainer).length
 
     def __call__(self, trainer: Trainer) -> bool:

@@ -3,14 +3,14 @@
 import abc
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, overload
+from typing import Annotated, Literal
 
 import chainer
 from chainer.training import Trainer
 
 from chainer_det.config.kinds import Count, InSlot, NonNegative, Positive
 from chainer_det.runtime.world import Communicator, from_main
-from chainer_det.training.access import TriggerFunction
+from chainer_det.training.access import HasState, TriggerFunction
 from chainer_det.training.timing.timeline import Deadline, Iteration, Span, Timeline, Unit, exact
 
 Trigger = Span | Annotated[TriggerFunction, InSlot("trigger")]
@@ -50,11 +50,7 @@ class ManualScheduleTrigger(PlannedTrigger):
         return sum(point <= now for point in self.points)
 
 
-@overload
-def as_trigger(trigger: None) -> None: ...
-@overload
-def as_trigger(trigger: Span | TriggerFunction) -> TriggerFunction: ...
-def as_trigger(trigger: Span | TriggerFunction | None) -> TriggerFunction | None:
+def as_trigger(trigger: Span | TriggerFunction) -> TriggerFunction:
     return IntervalTrigger(*trigger) if isinstance(trigger, list | tuple) else trigger
 
 
@@ -73,7 +69,8 @@ class BestValue:
 
     def read(self, observation: Mapping[str, chainer.Variable | float]) -> float | None:
         value = observation.get(self.key)
-        return None if value is None else float(getattr(value, "array", value))
+        number = value.array if isinstance(value, chainer.Variable) else value
+        return None if number is None else float(number)
 
     def beaten_by(self, value: float) -> bool:
         """Whether `value` is a new record, which it then becomes."""
@@ -97,7 +94,7 @@ class _Watching:
     """Looks at a key whenever it is reported or, given a trigger, at its latest value then."""
 
     def __init__(self, best: BestValue, trigger: Span | None) -> None:
-        self.best, self._trigger = best, as_trigger(trigger)
+        self.best, self._trigger = best, as_trigger(trigger) if trigger else None
         self._latest: float | None = None
 
     def forget(self) -> None:
@@ -208,7 +205,7 @@ class Wrapping:
         self.trigger = trigger
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
-        if hasattr(self.trigger, "serialize"):
+        if isinstance(self.trigger, HasState):
             self.trigger.serialize(serializer)
 
 

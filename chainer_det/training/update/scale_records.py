@@ -11,7 +11,7 @@ from chainer.training import Trainer
 
 from chainer_det.errors import RunError
 from chainer_det.files import atomic_write
-from chainer_det.training.growing_text import GrowingText
+from chainer_det.training.growing_files import GrowingText
 from chainer_det.training.update.adaptive_scaling import COLUMNS, AdaptiveScaling, Row
 
 PROFILE = "profile.csv"

@@ -11,10 +11,9 @@ from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.backbones.tiny import Tiny
 from chainer_det.models.inputs import run_on_zeros
 from chainer_det.models.multitask.bilinear import resize
-from chainer_det.models.multitask.decoders import Decoders
+from chainer_det.models.multitask.decoders import Decoders, ScoreSum
 from chainer_det.models.multitask.export import onnx_graph
 from chainer_det.models.multitask.loss_weights import DynamicSplit, FixedSplit, LearnedWeights
-from chainer_det.models.multitask.mask_heads import ScoreSum
 from chainer_det.models.multitask.network import (
     CLASS_ROWS,
     MultiTaskSSD,

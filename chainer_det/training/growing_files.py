@@ -1,6 +1,9 @@
-"""Text that grows throughout a run, and is saved in every snapshot."""
+"""Keeps a file that grows throughout a run, such as the log, from slowing the run down."""
 
+import contextlib
+import time
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,3 +23,19 @@ class GrowingText:
     def compressed(self) -> Array:
         """A whole zlib stream, as an array for a serializer."""
         return np.frombuffer(self._compressed + self._compressor.copy().flush(), np.int8)
+
+
+class Throttle:
+    """After work that took `t` seconds, the next is due once `t / share` seconds have passed."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self._due_at = share, 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._due_at = started + (time.monotonic() - started) / self._share
