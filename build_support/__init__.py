@@ -1,1 +1,1 @@
-"""Build-time code: fetches Chainer and ChainerCV and mends them for the wheel."""
+"""Fetches Chainer and ChainerCV at build time, and patches them for the wheel."""

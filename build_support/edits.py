@@ -1,4 +1,4 @@
-"""Every change made to the upstream sources. An edit that does not match fails the build."""
+"""Lists every change to the upstream sources. An edit that does not match fails the build."""
 
 import io
 import re
@@ -40,8 +40,8 @@ def __getattr__(name):
 """
 
 EDITS = (
-    # pkg_resources has left setuptools, and numpy.distutils NumPy. The checks that used them
-    # only warned about Python 3.5, Apple's old BLAS and CuPy 8.
+    # pkg_resources has left setuptools, and numpy.distutils has left NumPy. The checks that used
+    # them only warned about Python 3.5, Apple's old BLAS and CuPy 8.
     Edit("chainer/_environment_check.py", r"(?s)\A.*", "def check():\n    pass\n"),
     Edit("chainercv/__init__.py", r"import pkg_resources\n", ""),
     Edit("chainercv/__init__.py", r"pkg_resources\.get_distribution.*", "'0.13.1'"),
@@ -61,7 +61,7 @@ EDITS = (
         r"strtobool\((.*)\):",
         r"\1.lower() in ('y', 'yes', 't', 'true', 'on', '1'):",
     ),
-    # Names that NumPy 2 removed.
+    # NumPy 2 removed these names.
     Edit(
         "chainer/functions/array/as_strided.py",
         r"np\.sctypes\['int'\]",
@@ -113,7 +113,7 @@ EDITS = (
         r"\g<0> preamble=cuda.float16_header,",
         2,
     ),
-    # Deprecated spellings, which warn.
+    # These spellings are deprecated, and warn.
     Edit("chainer/backends/cuda.py", r"(import|cudnn =) cupy\.cudnn", r"\1 cupyx.cudnn", 2),
     *(
         Edit(f"chainer/functions/array/spatial_transformer_{name}.py", r"cupy\.cudnn", "cudnn")
@@ -188,7 +188,7 @@ def require(*requirements):
         if not wanted.specifier.contains(metadata.version(wanted.name), prereleases=True):
             raise ImportError(str(wanted))
 """,
-    # Stands in for ChainerCV's only compiled module, whose C source no longer builds.
+    # This stands in for ChainerCV's only compiled module, whose C source no longer builds.
     "chainercv/utils/bbox/_nms_gpu_post.py": """\
 import numpy as np
 

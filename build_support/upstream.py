@@ -1,4 +1,4 @@
-"""Fetch, verify and unpack the upstream sdists into one private folder of the wheel."""
+"""Fetches, verifies and unpacks the upstream sdists into one private folder of the wheel."""
 
 import hashlib
 import os

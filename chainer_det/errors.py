@@ -1,4 +1,4 @@
-"""The errors that reach the user as a message instead of a traceback."""
+"""Defines the errors that reach the user as a message instead of a traceback."""
 
 import difflib
 import importlib
@@ -9,11 +9,11 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """A mistake in the config, the data or the arguments. Exit status 2."""
+    """The config, the data or the arguments have a mistake. The exit status is 2."""
 
 
 class RunError(RuntimeError):
-    """A run that cannot go on, for a cause that the message explains. Exit status 1."""
+    """The run cannot go on, for a cause that the message explains. The exit status is 1."""
 
 
 class Diverged(RunError):
@@ -21,7 +21,7 @@ class Diverged(RunError):
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """A module that only one of the package's extras installs."""
+    """Import a module that only one of the package's extras installs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -32,14 +32,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def nearest(word: object, choices: Iterable[str]) -> str | None:
-    """The choice that `word` may be a misspelling of."""
+    """Return the choice that `word` may be a misspelling of."""
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(str(word).casefold(), by_folded, n=1)
     return by_folded[matches[0]] if matches else None
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest choice, or else the choices."""
+    """Return an ending for an error message, which offers the nearest choice or lists them all."""
     choices = list(dict.fromkeys(choices))
     if (near := nearest(word, choices)) is not None:
         return f"; did you mean {near}?"
@@ -47,14 +47,14 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def listing(items: Iterable[object], limit: int = 5) -> str:
-    """`a, b, c and 4 more`."""
+    """Join the items as `a, b, c and 4 more`."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
 def unsupported_system() -> str | None:
-    """Workers, locks and signals need a POSIX system."""
+    """Return a message if this is not a POSIX system, which workers, locks and signals need."""
     if hasattr(os, "fork"):
         return None
     return f"chainer_det needs Linux, and this is {platform.system()}. On Windows, use WSL 2."

@@ -1,4 +1,4 @@
-"""Reading users' files within limits, and writing ours so that a crash loses nothing."""
+"""Reads users' files within limits, and writes ours so that a crash loses nothing."""
 
 import codecs
 import contextlib
@@ -45,7 +45,10 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
 
 
 def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
-    """Text with `\\n` line ends. A byte-order mark wins over `encoding`; the default is UTF-8."""
+    """Return the text, with `\\n` line ends.
+
+    A byte-order mark wins over `encoding`, which is UTF-8 by default.
+    """
     encoding = encoding or "utf-8"
     try:
         fallback = webencodings.Encoding(encoding, codecs.lookup(encoding))
@@ -120,7 +123,7 @@ def _checksum(key: bytes, content: bytes) -> bytes:
 
 
 def _try_to_write(path: Path, content: bytes) -> bool:
-    """Write under a name of its own at first, since several processes may write at once."""
+    """Write through a temporary name, since several processes may write the same entry at once."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -132,7 +135,7 @@ def _try_to_write(path: Path, content: bytes) -> bool:
 
 
 def partial_name(path: Path) -> Path:
-    """Where `path` is written until it is whole."""
+    """Return the name under which `path` is written until it is complete."""
     name = os.fsencode(path.name)
     # File systems allow 255 bytes, so a long name has no room for the suffix.
     stem = path.name if len(name) < 200 else hashlib.sha256(name).hexdigest()

@@ -1,4 +1,4 @@
-"""The built-in components: one literal table for each place in a config that takes them."""
+"""Lists the built-in components, in one table for each place in a config that takes them."""
 
 from typing import Literal
 
@@ -200,7 +200,7 @@ SLOTS = {
 
 
 def family_of(model: object) -> Family | None:
-    """That of a built-in model, or of a user's subclass of one of ChainerCV's."""
+    """Return the family of a built-in model, or of a user's subclass of a ChainerCV model."""
     bases = type(model).__mro__  # The nearest counts, as one family's models extend another's.
     return next((f for base in bases for f in FAMILIES if base in f.default_chains), None)
 

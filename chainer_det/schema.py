@@ -1,4 +1,4 @@
-"""The keys of a config, and loading one."""
+"""Declares the keys of a config, and loads one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ class DataKeys:
     train: DatasetNode | Sequence[DatasetNode]
     valid: DatasetNode | Sequence[DatasetNode] | None = None
     test: DatasetNode | Sequence[DatasetNode] | None = None
-    path: InputPath | None = None  # An export, which `spell_out` replaces by the three above.
+    path: InputPath | None = None  # `spell_out` replaces this by the three keys above.
     classes: Sequence[str] | None = None
     rename: Mapping[str, str | None] | None = None
     batch_size: Count = 8
@@ -74,7 +74,7 @@ class DataKeys:
 
 @dataclass(frozen=True)
 class Interval:
-    """Whole numbers if both ends are."""
+    """A range of values to search. They are whole numbers if both ends are."""
 
     low: float
     high: float
@@ -84,7 +84,9 @@ class Interval:
 
 @dataclass(frozen=True)
 class Search:
-    space: Mapping[str, Interval | Sequence[object]]  # By dotted key: a range, or the choices.
+    """The `tune` key says what a search varies, and which score it improves."""
+
+    space: Mapping[str, Interval | Sequence[object]]  # Each dotted key has a range or choices.
     trials: Count = 20
     monitor: str = "validation/main/map"
     mode: Mode = "auto"
@@ -137,9 +139,9 @@ class KeysToScore(Keys):
 class Config(Section):
     """A checked config: nested dicts and lists, which may be edited before building."""
 
-    name = "run"  # Names the default `out`.
+    name = "run"  # This names the default `out`.
     file: Path | None = None
-    copies: Mapping[str, Path] = {}  # More files for the run folder, by their names there.
+    copies: Mapping[str, Path] = {}  # The run folder also keeps these files, by these names.
 
     @property
     def place(self) -> Place:
@@ -178,7 +180,7 @@ def load_for(launch: Launch, path: str | Path, overrides: Iterable[str] = ()) ->
 
 
 def load_unchecked(path: str | Path, overrides: Iterable[str] = ()) -> Section:
-    """The native tree of any config, for using its model without training it.
+    """Return the native tree of any config, for using its model without training it.
 
     Like a run's saved tree, it is unchecked, since its data may be absent: check the keys that you
     need. Its `data` may still hold paths, which checking against `Keys` or `spell_out` replaces.

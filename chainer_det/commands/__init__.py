@@ -1,4 +1,4 @@
-"""The command line. Each command's module imports Chainer only once it runs."""
+"""Runs the command line. Each command's module imports Chainer only once it runs."""
 
 import argparse
 import contextlib
@@ -56,7 +56,7 @@ _SAVING_MEMORY = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 2 a mistake of the user's, 1 a failed run."""
+    """Run a command. Return 0 when done, 2 for a mistake of the user's, and 1 for a failed run."""
     open_missing_streams()
     if problem := unsupported_system():
         print(f"error: {problem}", file=sys.stderr)
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             discard_output(args.stdout)
             return end_job("The output was closed.", 1)
-        except MemoryError as error:  # CuPy's is one too.
+        except MemoryError as error:  # This includes CuPy's OutOfMemoryError.
             if args.debug:
                 raise
             where = "GPU" if type(error).__module__.startswith("cupy") else "main"
@@ -114,14 +114,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             quiet.enter_context(contextlib.redirect_stdout(nowhere))
         name = parser.parse_known_args(argv)[0].command
         argv.remove(name)
-        # Intermixed, so that overrides may follow options.
+        # This kind of parsing lets overrides follow options.
         args = choices.choices[name].parse_intermixed_args(argv)
     args.command = name
     return args
 
 
 def _with_gpus_last(argv: list[str]) -> list[str]:
-    """`--gpus` takes any number of ids, so argparse would give it the overrides after them too."""
+    """Move `--gpus` and its ids to the end, or argparse would take later overrides for ids."""
     others: list[str] = []
     gpus: list[str] = []
     is_in_gpus = False
@@ -142,7 +142,7 @@ def _show_messages() -> None:
 
 @contextlib.contextmanager
 def _collecting_no_garbage() -> Iterator[None]:
-    """What the first imports make stays until exit, so searching it again and again is wasted."""
+    """Keep the garbage collector away from what the first imports make, which stays until exit."""
     if "chainer" in sys.modules:
         yield
         return
@@ -155,7 +155,7 @@ def _collecting_no_garbage() -> Iterator[None]:
 
 
 def _require_chainer() -> None:
-    """A copy in site-packages takes precedence over ours, and may no longer work."""
+    """Import Chainer. Explain the failure if a broken copy in site-packages hides ours."""
     for name in ("chainer", "chainercv"):
         try:
             importlib.import_module(name)

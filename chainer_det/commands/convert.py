@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", type=Path, help="by default, standard output")
     parser.add_argument("--ranks", type=int, default=1, help="how many MPI ranks will train it")
     shared.add_legacy_flags(parser)
-    parser.set_defaults(json=True)  # Keeps what the user's modules print out of the result.
+    parser.set_defaults(json=True)  # This keeps the prints of users' modules out of the result.
 
 
 def run(args: argparse.Namespace) -> None:

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def signature(name: str, entry: Entry, slot: Slot) -> str:
-    """`Name(required, optional=default)`, without what the builder wires."""
+    """Return `Name(required, optional=default)`, without what the builder fills in."""
     keys = {argument: alias for alias, argument in entry.aliases.items() if alias == "lr"}
     shown = []
     for argument, parameter in parameters_of(entry.target).items():
@@ -51,12 +51,12 @@ def signature(name: str, entry: Entry, slot: Slot) -> str:
 
 
 def as_markdown(slots: Mapping[str, Slot]) -> str:
-    """The text of docs/components.md."""
+    """Return the text of docs/components.md."""
     lines = [
         "# Built-in components",
         "",
-        "Written by `chainer-det list --markdown`. An argument without a default is required, and",
-        "`...` is in [data.md](data.md). Chainer documents its own optimizers and hooks.",
+        "`chainer-det list --markdown` writes this page. An argument with no default is required,",
+        "and [data.md](data.md) explains `...`. Chainer documents its own optimizers and hooks.",
     ]
     for title, slot in slots.items():
         lines += ["", f"## {title}", "", f"Your own can ask for: `${'`, `$'.join(slot.context)}`."]

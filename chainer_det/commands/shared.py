@@ -1,4 +1,4 @@
-"""Arguments and output that several commands have in common."""
+"""Defines the arguments and the output that several commands have in common."""
 
 import argparse
 import json
@@ -23,7 +23,9 @@ def add_legacy_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     flags = parser.add_argument_group("flags of older trainers")
     flags.add_argument("--gpus", metavar="ID", nargs="+", type=int, help="-1 is the CPU")
     flags.add_argument("--gpu", action="store_true", help="a GPU for each rank")
-    flags.add_argument("--communicator", metavar="NAME", help="ChainerMN's")
+    flags.add_argument(
+        "--communicator", metavar="NAME", help="the name of a ChainerMN communicator"
+    )
     return flags
 
 
@@ -68,7 +70,7 @@ def add_tile(parser: argparse.ArgumentParser) -> None:
 
 
 def size(text: str) -> int | tuple[int, int]:
-    """`640`, or a height and a width as `480x640`."""
+    """Parse `640`, or a height and a width such as `480x640`."""
     sides = [int(side) for side in text.lower().split("x")]
     if len(sides) > 2 or min(sides) < 32:
         raise argparse.ArgumentTypeError(f"expected N or HEIGHTxWIDTH of 32 or more, got {text}")
@@ -88,14 +90,14 @@ def print_json(args: argparse.Namespace, value: object) -> None:
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    """The first column is aligned to the left, and the others to the right."""
+    """Format a table, with the first column aligned to the left and the others to the right."""
     from tabulate import tabulate
 
     if not rows:
         return ""
     cells = [[_cell(value) for value in row] for row in rows]
     alignment = ["left", *["right"] * (len(cells[0]) - 1)]
-    # Without number parsing, which would turn the class names 1.10 and 007 into 1.1 and 7.
+    # Number parsing is off, since it would turn the class names 1.10 and 007 into 1.1 and 7.
     text = tabulate(cells, tablefmt="plain", colalign=alignment, disable_numparse=True)
     return textwrap.indent(text, indent)
 

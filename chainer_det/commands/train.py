@@ -32,7 +32,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def load_launched(args: argparse.Namespace, latest: bool = False) -> "Config":
-    """The config, with its overrides and the flags of `add_launch_flags`."""
+    """Load the config, with its overrides and the flags of `add_launch_flags`."""
     from chainer_det.config.legacy.reading import Launch
     from chainer_det.schema import load_for
 
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _back_up(snapshot: str) -> None:
-    """As chainercmd did, because an old config's snapshots may all have one name."""
+    """Copy the snapshot as chainercmd did, since an old config may give all snapshots one name."""
     for number in itertools.count(1):
         backup = Path(f"{snapshot}.bak" if number == 1 else f"{snapshot}.{number}.bak")
         if not os.path.lexists(backup):

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _naming_the_data_once() -> Iterator[None]:
-    """A search loads the config for every trial, and each load says which data it found."""
+    """Print each message about the data once, although every trial loads the config again."""
     logger, said = logging.getLogger("chainer_det.data.discovery"), set()
 
     def is_new(record: logging.LogRecord) -> bool:

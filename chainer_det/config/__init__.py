@@ -1,1 +1,1 @@
-"""YAML to a checked tree, and from there to objects. Knows nothing of Chainer."""
+"""Turns YAML into a checked tree, and that tree into objects. It does not import Chainer."""

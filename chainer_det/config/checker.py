@@ -32,14 +32,14 @@ _EMPTY = inspect.Parameter.empty
 
 
 class _Key(NamedTuple):
-    """A key that a mapping takes. Here and below, a kind is a type annotation."""
+    """A key that a mapping accepts. In this module, a `kind` is a type annotation."""
 
     kind: object
     required: bool
 
 
 def check(value: object, kind: object, slots: Mapping[str, Slot], place: Place) -> Any:
-    """A copy of `value` with converted scalars, absolute paths and `Component` nodes."""
+    """Return a copy of `value` with converted scalars, absolute paths and `Component` nodes."""
     checker = _Checker(slots)
     checked = checker.value(value, kind, place)
     if checker.problems:
@@ -48,7 +48,7 @@ def check(value: object, kind: object, slots: Mapping[str, Slot], place: Place) 
 
 
 def describe(kind: object) -> str:
-    """A type annotation in words, for an error message."""
+    """Put a type annotation into words, for an error message."""
     origin, args = get_origin(kind) or kind, get_args(kind)
     if origin is Annotated:
         if isinstance(args[1], Uncalled):
@@ -198,7 +198,7 @@ class _Checker:
         return text if path is None or is_name else str(path)
 
     def _function(self, value: object, place: Place) -> object:
-        """`file.py:name`, with or without `type:`. A class is built like any component."""
+        """Check a `file.py:name`, with or without `type:`. A class is built like any component."""
         node = {"type": value} if isinstance(value, str) else value
         if not _names_type(node):
             raise Mismatch
@@ -279,12 +279,15 @@ class _Checker:
 
 
 def _names_type(value: object) -> TypeGuard[dict[str, Any]]:
-    """Whether `value` is a mapping whose `type` names the user's own code."""
+    """Return whether `value` is a mapping whose `type` names the user's own code."""
     return isinstance(value, dict) and is_import_name(value.get("type"))
 
 
 def _keys_of(entry: Entry, wired: tuple[str, ...] | None = None) -> dict[str, _Key]:
-    """The keys of a component. `wired` names those the builder fills; None for the user's code."""
+    """Return the keys that a component accepts.
+
+    `wired` names the arguments that the builder fills in, and is None for the user's own code.
+    """
     kinds: dict[str, _Key] = {}
     for name, parameter in parameters_of(entry.target).items():
         if parameter.kind is parameter.VAR_KEYWORD:

@@ -1,4 +1,4 @@
-"""Components: `type` plus keyword arguments, and how they become objects."""
+"""Builds objects from components: the nodes of a config that have a `type` and arguments."""
 
 import hashlib
 import importlib
@@ -18,7 +18,7 @@ from chainer_det.config.tree import Place, Section
 from chainer_det.errors import RunError, UserError, suggest
 
 POSITIONAL = "_args"  # The key for arguments that go by position.
-SAVED_SOURCES = "sources"  # In a run folder, the copies of the user's packages.
+SAVED_SOURCES = "sources"  # A run folder keeps its copies of the user's packages here.
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Entry:
 
     target: Callable[..., object]
     kinds: Mapping[str, object] = field(default_factory=dict)  # Types of unannotated arguments.
-    aliases: Mapping[str, str] = field(default_factory=dict)  # Config key to argument.
-    wiring: Mapping[str, str] = field(default_factory=dict)  # Argument to `$name`, if they differ.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Maps a key to its argument.
+    wiring: Mapping[str, str] = field(default_factory=dict)  # Maps an argument to its `$name`.
     ranks: str | None = None  # Where an extension runs: "all" or "main".
 
 
@@ -55,10 +55,10 @@ class Component(Section):
 
 
 def parameters_of(target: Callable[..., object]) -> dict[str, inspect.Parameter]:
-    """The parameters of `target`, with annotations evaluated where that is possible."""
+    """Return the parameters of `target`, with annotations evaluated where that is possible."""
     try:
         parameters = dict(inspect.signature(target).parameters)
-    except ValueError:  # Compiled code without a signature.
+    except ValueError:  # Compiled code may have no signature.
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
     function = target.__init__ if inspect.isclass(target) else target
     try:
@@ -83,7 +83,10 @@ def is_import_name(name: object) -> bool:
 
 
 def import_target(name: str, beside: Path | None) -> tuple[str, Callable[..., object]]:
-    """Import `package.module.Name` or `file.py:Name`. Returns `name` with a full path, too."""
+    """Import `package.module.Name` or `file.py:Name`.
+
+    Return `name` with its file's full path, and the class or function.
+    """
     home, _, attribute = name.rpartition(":" if ":" in name else ".")
     try:
         if home.endswith(".py"):
@@ -131,7 +134,7 @@ def components_in(value: object) -> Iterator[Component]:
 
 
 def describe_failure(error: BaseException) -> str:
-    """One line for an exception from the user's code, with the line that raised it."""
+    """Describe an exception from the user's code in one line, and say where it was raised."""
     frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if f.filename[0] != "<"]
     frames = [f for f in frames if Path(f.filename).parent != Path(__file__).parent]
     unhelpful = not frames or isinstance(error, ImportError | SyntaxError)
@@ -173,7 +176,10 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _fall_back_on_copies(folder: Path | None) -> None:
-    """The project itself comes first, since its modules may read files that lie beside them."""
+    """Let imports find a run folder's copies.
+
+    The project itself comes first, since its modules may read files that lie beside them.
+    """
     if folder and (folder / "run.json").is_file() and (folder / SAVED_SOURCES).is_dir():
         _make_importable(folder / SAVED_SOURCES)
 

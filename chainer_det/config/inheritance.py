@@ -1,4 +1,4 @@
-"""Finding config files, and combining them through `extends` and overrides."""
+"""Finds config files, and combines them through `extends` and overrides."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Argument(str):
-    """An override that a keyword argument stands for. Errors name the argument."""
+    """An override that was given as a keyword argument in Python. Errors name the argument."""
 
     source: str
 
@@ -59,7 +59,7 @@ def bundled_configs() -> dict[str, Path]:
 
 
 def find_config(name: str | Path, beside: Path | None = None) -> Path:
-    """The file at the path `name`, or else the bundled config of that name."""
+    """Return the file at the path `name`, or else the bundled config of that name."""
     text = expand(str(name))
     path = locate(text, beside)
     if path and not path.is_dir():
@@ -87,12 +87,12 @@ def apply_overrides(tree: Section, overrides: Iterable[str]) -> None:
 
 
 def is_path(value: object) -> bool:
-    """Whether `data`, or a dataset in it, is given as a path. A folder's name may be a number."""
+    """Return whether `data`, or a dataset, is given as a path. A folder's name may be a number."""
     return isinstance(value, str | Path | int | float) and not isinstance(value, bool)
 
 
 def is_paths(value: object) -> bool:
-    """Whether `data` is given as one path or as a list of them."""
+    """Return whether `data` is given as one path or as a list of them."""
     return all(map(is_path, value)) and bool(value) if isinstance(value, list) else is_path(value)
 
 
@@ -103,7 +103,7 @@ def with_path(path: object, origin: Origin) -> Section:
 
 
 def _precedence(override: str) -> int:
-    """New data, and then a new type, clear what was there. So they go before what fills it."""
+    """Sort new data and new types first, since they clear the keys that other overrides set."""
     key, _, text = override.partition("=")
     if key.strip() == f"data.{PATH}" or (key.strip() == "data" and "{" not in text.strip()[:1]):
         return 0
@@ -151,7 +151,7 @@ def _load(path: Path, children: tuple[Path, ...], seen: list[Path]) -> Section:
             cycle = " -> ".join(file.name for file in (*lineage, parent))
             raise UserError(f"{where}: extends: the files form a cycle: {cycle}")
         base = merge(base, _load(parent, lineage, seen))
-    _set_layer(tree, len(seen) - len(children))  # The number of files that are loaded by now.
+    _set_layer(tree, len(seen) - len(children))  # This counts the files that are fully loaded.
     return merge(base, tree)
 
 
@@ -197,7 +197,8 @@ def _apply_override(tree: Section, override: str) -> None:
                     logger.info(f"{origin}: the new type drops {above}'s {listing(dropped)}")
                 node.clear()
             node[key] = merge(old, value, tuple(keys))
-            getattr(node, "origins", {})[key] = origin
+            if isinstance(node, Section | Items):
+                node.origins[key] = origin
         elif old is None:
             node[key], node.origins[key] = Section(), replace(origin, text=None)
         elif (

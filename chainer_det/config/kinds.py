@@ -1,4 +1,4 @@
-"""Annotations that tell the checker more about an argument than its type does."""
+"""Defines annotations that tell the checker more about an argument than its type does."""
 
 import math
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class OnDisk:
 
 @dataclass(frozen=True)
 class Shorthand:
-    """The argument has short forms, which `spell_out` replaces. Its errors name their place."""
+    """The argument has short forms, which `spell_out` expands. Errors from it name their line."""
 
     spell_out: Callable[[object, Place], object]
 

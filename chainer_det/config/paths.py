@@ -1,4 +1,4 @@
-"""How a path in a config becomes a path on disk."""
+"""Finds the file or folder that a path in a config means."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def candidates(text: str, beside: Path | None) -> list[Path]:
 
 
 def locate(text: str, beside: Path | None) -> Path | None:
-    """The absolute path of `text` beside its YAML file, or else in the working directory."""
+    """Return the absolute path of `text`: beside its YAML file, or in the working directory."""
     for path in candidates(text, beside):
         if os.path.exists(path):
             return path.resolve() if ".." in path.parts else path

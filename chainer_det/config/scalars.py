@@ -25,7 +25,7 @@ def has_type(value: object, kind: object) -> bool:
 
 
 def convert(value: object, kind: type, typed_as: str | None) -> Scalar:
-    """`value` as a `kind`. `typed_as` is its spelling in the file, if it stood there unquoted."""
+    """Convert `value` to `kind`. `typed_as` is its spelling in the file, if it had no quotes."""
     if typed_as is not None and not _is_parsed_from(value, typed_as):
         typed_as = None  # The program has changed the value since.
     if isinstance(value, float) and math.isnan(value):

@@ -1,4 +1,4 @@
-"""Dicts and lists that remember where each of their values was written."""
+"""Defines dicts and lists that remember where each of their values was written."""
 
 import copy
 import json
@@ -14,13 +14,13 @@ Value: TypeAlias = "Scalar | list[Value] | dict[str, Value]"  # What YAML can ho
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a value was written: in a file, in an override, or in code."""
+    """Says where a value was written: in a file, in an override, or in code."""
 
     source: str
     line: int | None = None
-    folder: Path | None = None  # Where relative paths are looked up first.
-    text: str | None = None  # An unquoted scalar's spelling, so that a name `1.10` is not 1.1.
-    layer: int = 0  # Higher in a file than in those that it extends, and highest in an override.
+    folder: Path | None = None  # Relative paths are looked up here first.
+    text: str | None = None  # The unquoted spelling is kept, so that a name `1.10` is not 1.1.
+    layer: int = 0  # A file lies above those that it extends, and an override above all files.
 
     def __str__(self) -> str:
         return self.source if self.line is None else f"{self.source}:{self.line}"
@@ -86,7 +86,7 @@ def copied(tree: T) -> T:
 
 
 def plain(value: object) -> Any:
-    """The same tree in ordinary dicts and lists."""
+    """Return the same tree in ordinary dicts and lists."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -95,7 +95,7 @@ def plain(value: object) -> Any:
 
 
 def differing_values(trees: Sequence[Any], key: str = "") -> dict[str, list[Value]]:
-    """For each dotted key on which the trees differ, every tree's value, or None if absent."""
+    """Map each dotted key on which the trees differ to their values. An absent one is None."""
     if all(tree == trees[0] for tree in trees):
         return {}
     if (
@@ -113,5 +113,5 @@ def differing_values(trees: Sequence[Any], key: str = "") -> dict[str, list[Valu
 
 
 def shown(value: object) -> str:
-    """`value` on one line, much as a config would write it."""
+    """Write `value` on one line, much as a config would write it."""
     return json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -1,4 +1,4 @@
-"""YAML text to a tree and back.
+"""Parses YAML text into a tree, and writes a tree as YAML.
 
 An unquoted scalar stays text unless it is plainly a number, `true`, `false` or `null`. The checker
 converts others, such as `no` or `000010`, where the argument's type asks for it.
@@ -45,7 +45,7 @@ def parse_file(path: Path) -> Value:
 
 
 def parse(text: str, start: Origin) -> Value:
-    """The tree of `text`. Values get line numbers if `start` has one."""
+    """Parse `text` into a tree. Values get line numbers if `start` has one."""
     builder = _TreeBuilder(start)
     try:
         root = yaml.compose(text, _Loader)
@@ -114,7 +114,7 @@ class _TreeBuilder:
         return Origin(self.start.source, number, self.start.folder, text, self.start.layer)
 
     def build(self, node: yaml.Node, depth: int) -> Value:
-        """Each use of an alias becomes a copy of its own."""
+        """Convert a YAML node. Each use of an alias becomes a copy of its own."""
         where = self.origin(node.start_mark.line)
         self.n_values += 1
         if self.n_values > MAX_VALUES:

@@ -1,4 +1,4 @@
-"""What `check` advises when the boxes do not suit a model's input size or its anchors."""
+"""Writes the advice of `check` for boxes that do not suit a model's input size or its anchors."""
 
 import math
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from chainer_det.models.auto import (
 )
 from chainer_det.structures.boxes import Array
 
-# Why a box has no anchor that overlaps it well.
+# A misfit is the reason why no anchor overlaps a box well.
 Misfit = Literal["small", "large", "shape"]
 
 MAX_ADVISED_INPUT = 1024
@@ -25,13 +25,16 @@ MAX_ADVISED_INPUT = 1024
 @dataclass(frozen=True)
 class BoxesAtInput:
     extents: Array  # (N, 2): the height and width of training boxes, in input pixels.
-    image_side: float  # Of a square as large as the usual image, or tile.
-    misfit: Misfit | None  # The commonest, if many boxes have no good anchor.
+    image_side: float  # A square of this side is as large as the usual image or tile.
+    misfit: Misfit | None  # This is the commonest reason, if many boxes have no good anchor.
     adjustable: Collection[str]  # The model's arguments, less those that `auto` has just fitted.
 
 
 def advise(input_key: str, settings: Settings, boxes: BoxesAtInput) -> str | None:
-    """`input_key` is the model's setting for its input size. `settings` includes the defaults."""
+    """Return advice, or None if the model suits the boxes.
+
+    `input_key` is the model's setting for its input size. `settings` includes the defaults.
+    """
     side, misfit = small_side(boxes.extents), boxes.misfit
     if misfit is None and side >= MIN_VISIBLE_SIDE:
         return None

@@ -1,1 +1,1 @@
-"""What a training leaves on disk, and how it is opened again."""
+"""Describes what a training leaves on disk, and opens it again."""

@@ -1,4 +1,4 @@
-"""Templates such as `snapshot_iter_{.updater.iteration}`, and the files that they name."""
+"""Checks templates such as `snapshot_iter_{.updater.iteration}`, and finds their files."""
 
 import re
 import string
@@ -21,12 +21,12 @@ def checked_template(template: str) -> str:
 
 
 def literal(name: str) -> str:
-    """The template that gives just `name`."""
+    """Return the template that gives just `name`."""
     return name.replace("{", "{{").replace("}", "}}")
 
 
 def fields_in(name: str, template: str) -> dict[str, float] | None:
-    """The numbers that make `template` give `name`, as in `{"iteration": 5}`. None if none do."""
+    """Return the numbers that make `template` give `name`, such as `{"iteration": 5}`, or None."""
     pattern, fields = "", []
     for text, field, _, _ in string.Formatter().parse(template):
         pattern += re.escape(text)
@@ -40,7 +40,7 @@ def fields_in(name: str, template: str) -> dict[str, float] | None:
 
 
 def files_named(folder: Path, template: str) -> list[Path]:
-    """The existing files that `template` can name. Only its last part may have fields."""
+    """Return the existing files that `template` can name. Only its last part may have fields."""
     parent, name = folder / Path(template).parent, Path(template).name
     files = sorted(parent.iterdir()) if parent.is_dir() else []
     return [file for file in files if fields_in(file.name, name) is not None]

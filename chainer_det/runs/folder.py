@@ -1,4 +1,4 @@
-"""A run's folder. Only rank 0 touches it."""
+"""Creates, locks and describes a run's folder. Only rank 0 touches it."""
 
 import contextlib
 import json
@@ -37,11 +37,11 @@ _RESULTS = ("log", LAST_WEIGHTS, BEST_WEIGHTS, "snapshot_iter_*")
 logger = logging.getLogger(__name__)
 
 
-JSONObject = dict[str, Any]  # As read from a file, or about to be written to one.
+JSONObject = dict[str, Any]
 
 
 class SourceConfig(Protocol):
-    """What a run folder needs of a loaded config, besides its keys."""
+    """A run folder needs these attributes of a loaded config, besides its keys."""
 
     name: str
     copies: Mapping[str, Path]
@@ -51,7 +51,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = uuid.uuid4().hex
-        self.experiment: JSONObject = {}  # For snapshots: config, class names, data digests.
+        self.experiment: JSONObject = {}  # Snapshots hold this: config, class names, digests.
         self.seen: SeenImages | None = None
         self._lock: filelock.BaseFileLock | None = None
 
@@ -83,7 +83,7 @@ class RunFolder:
         return [file for pattern in _RESULTS for file in sorted(self.path.glob(pattern))]
 
     def lock(self) -> None:
-        """Held until `release`, or until the process ends, however it ends."""
+        """Lock the folder until `release`, or until the process ends, however it ends."""
         path = self.path / _LOCK
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -171,7 +171,7 @@ class RunFolder:
         }
         write_text(self.path / INFO, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
         for copy, source in sources_to_copy(config).items():
-            if not (self.path / copy).exists():  # One that differed has been set aside.
+            if not (self.path / copy).exists():  # An outdated copy has been set aside.
                 copy_file(source, self.path / copy)
         self.write_config(self.experiment["config"])
 
@@ -180,7 +180,7 @@ class RunFolder:
 
 
 def sources_to_copy(config: SourceConfig) -> dict[str, Path]:
-    """The user's files that the run folder keeps, by their names there."""
+    """Return the user's files that the run folder keeps, by their names there."""
     return {**config.copies, **project_sources(config)}
 
 
@@ -201,7 +201,10 @@ def read_info(folder: Path) -> JSONObject:
 
 
 def saved_form(config: object) -> JSONObject:
-    """Without `out`, so that the folder can move, and training from it starts a new run."""
+    """Return the config as the run folder keeps it.
+
+    It has no `out`, so that the folder can move, and training from it starts a new run.
+    """
     saved = plain(config)
     saved.pop("out", None)
     saved.pop("pace", None)  # It is added once the run has ended.

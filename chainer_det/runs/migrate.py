@@ -15,7 +15,7 @@ from chainer_det.config.inheritance import DATASET_KEYS
 from chainer_det.config.tree import copied
 from chainer_det.errors import UserError
 
-# What this release writes.
+# This release writes these versions.
 CONFIG_FORMAT = 3  # Up to 2, a config called it `data.version`.
 RUN_FORMAT = 1
 SNAPSHOT_FORMAT = 2
@@ -24,7 +24,7 @@ WEIGHTS_FORMAT = 1
 
 FORMAT = "format_version"
 
-# The settings that restore an old behaviour, by the last config format that had it.
+# These settings restore old behaviours. The key is the last config format that behaved so.
 _DATA_SETTINGS: dict[int, dict[str, Any]] = {
     1: {
         "pixel_range": "high_byte",
@@ -63,7 +63,7 @@ def require_known_format(where: Path | str, found: object, newest: int) -> None:
 
 
 def stamped(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config as it is saved."""
+    """Return the config with its format version, ready to be saved."""
     return {**config, FORMAT: CONFIG_FORMAT}
 
 
@@ -101,7 +101,7 @@ def with_old_settings(data: dict[str, Any], resumed: Mapping[str, Any]) -> dict[
 
 
 def upgrade_info(info: dict[str, Any], path: Path) -> None:
-    """`info` is the content of `run.json`. The first release listed no outputs in it."""
+    """Upgrade the content of `run.json`, in which the first release listed no outputs."""
     require_known_format(path, info[FORMAT], RUN_FORMAT)
     info.setdefault("outputs", None)
 
@@ -127,7 +127,7 @@ def _set_defaults(node: dict[str, Any], settings: Mapping[str, Any]) -> None:
 
 
 def _datasets(data: Mapping[str, Any]) -> Iterator[tuple[tuple[str, int], dict[str, Any]]]:
-    """Each dataset's node, with its split and its position there."""
+    """Yield the split and position of each dataset, and its node."""
     for split in DATASET_KEYS:
         value = data.get(split)
         for position, node in enumerate(value if isinstance(value, list) else [value]):

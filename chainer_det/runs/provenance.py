@@ -1,4 +1,4 @@
-"""What a weights file or a snapshot says of the training that made it."""
+"""Records, inside a weights file or a snapshot, which training made it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,17 +13,17 @@ from chainer_det.models.weights import npz
 from chainer_det.runs import migrate
 
 READING_KEYS = ("exif", "pixel_range", "alpha", "always_turn_tiff")
-_MAX_NAMES = 60_000  # Bytes. A ZIP comment holds 65,535.
+_MAX_NAMES = 60_000  # This many bytes of class names fit into a ZIP comment.
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """It is stored inside the file, so it goes wherever the weights go."""
+    """Describes a training. It is stored inside the file, so it goes wherever the weights go."""
 
     label_names: Sequence[str] = ()
     config: Mapping[str, Any] = field(default_factory=dict)  # See `settings_to_predict`.
     iteration: int | None = None
-    finished: bool | None = None  # Known only for a run's last weights.
+    finished: bool | None = None  # This is known only for a run's last weights.
     threshold: float | None = None
     seen: SeenImages | None = None
 
@@ -34,7 +34,7 @@ class Provenance:
 
     @classmethod
     def read(cls, path: Path) -> "Provenance | None":
-        """Return None for a file that has none."""
+        """Read the record from a file, or return None if the file has none."""
         if (attachment := npz.read_attachment(path)) is None:
             return None
         text, _, rows = attachment.partition(b"\n")

@@ -25,9 +25,9 @@ class Saved:
     path: Path
     run_id: str
     iteration: int
-    experiment: JSONObject  # config, label_names, and each extension's class. Empty if stock.
+    experiment: JSONObject  # It has config, label_names and extensions. A stock file has none.
     arrays: npz.Arrays
-    serial: int = 0  # Counts the snapshots in the order of writing.
+    serial: int = 0  # Snapshots are numbered in the order of writing.
 
 
 def read_snapshot(path: Path) -> Saved:
@@ -53,7 +53,7 @@ def read_snapshot(path: Path) -> Saved:
 
 
 def read_latest(folder: Path) -> Saved | None:
-    """The snapshot written last that is whole."""
+    """Read the newest snapshot that is not damaged."""
     listed = catalogue(folder)
     unlisted = _unlisted(folder, listed)
     newest_listed = next((metadata["iteration"] for metadata in listed.values()), -1)
@@ -67,7 +67,7 @@ def read_latest(folder: Path) -> Saved | None:
 
 
 def later_than(saved: Saved, folder: Path) -> list[Path]:
-    """The snapshots in `folder` that were written after `saved`, or at a later iteration."""
+    """Return the snapshots in `folder` that were written after `saved`, or at a later iteration."""
     listed = catalogue(folder)
     later = [
         file
@@ -79,7 +79,7 @@ def later_than(saved: Saved, folder: Path) -> list[Path]:
 
 
 def catalogue(folder: Path) -> dict[Path, JSONObject]:
-    """The metadata of each snapshot in `folder`, newest first."""
+    """Return the metadata of each snapshot in `folder`, newest first."""
     required = {"snapshot_format", "run_id", "iteration", "name", "serial"}
     found = ((file, metadata_of(file)) for file in sorted(folder.glob("[!.]*")))
     listed = [(file, metadata) for file, metadata in found if metadata.keys() >= required]
@@ -87,7 +87,7 @@ def catalogue(folder: Path) -> dict[Path, JSONObject]:
 
 
 def metadata_of(file: Path) -> JSONObject:
-    """Empty unless the file is a snapshot or weights of ours."""
+    """Return the file's metadata, which is empty unless it is a snapshot or weights of ours."""
     try:
         return npz.read_metadata(file)
     except UserError:
@@ -95,7 +95,7 @@ def metadata_of(file: Path) -> JSONObject:
 
 
 def _unlisted(folder: Path, listed: Container[Path]) -> dict[Path, int]:
-    """The iterations of stock and damaged snapshots, as their names give them. Newest first."""
+    """Return the iterations of stock and damaged snapshots, read from their names, newest first."""
     matches = (_DEFAULT_NAME.fullmatch(f.name) for f in folder.glob("*") if f not in listed)
     iterations = {folder / match[0]: int(match[1]) for match in matches if match}
     return dict(sorted(iterations.items(), key=lambda item: -item[1]))

@@ -47,7 +47,7 @@ def read_log(folder: Path) -> list[JSONObject]:
 
 @dataclass(frozen=True)
 class StoredRun:
-    """A run, as of one file of its weights. What is not known of it is None or empty."""
+    """Describes a run through one file of its weights. What is unknown is None or empty."""
 
     file: Path
     folder: Path | None  # The run folder that the file lies in.
@@ -56,7 +56,7 @@ class StoredRun:
 
     @classmethod
     def open(cls, path: Path, weights: str | Path = "last") -> "StoredRun":
-        """`path` is a file, or a run folder whose `weights` are "last", "best" or a file."""
+        """Open a file, or a run folder with the `weights` "last", "best" or a file."""
         if path.suffix == ".safetensors":
             raise UserError(f"{path}: timm's weights belong in model.pretrained")
         file = weights_in(path, weights) if path.is_dir() else path
@@ -72,7 +72,7 @@ class StoredRun:
 
     @cached_property
     def snapshot(self) -> Saved | None:
-        """The file itself if it is a snapshot, or else the newest in its folder."""
+        """Return the file itself if it is a snapshot, or else the newest in its folder."""
         if self.is_snapshot:
             return read_snapshot(self.file)
         latest = read_latest(self.folder) if self.folder else None
@@ -86,7 +86,10 @@ class StoredRun:
 
     @cached_property
     def config(self) -> JSONObject:
-        """At least the model, the tiles and the reading of images that the weights trained with."""
+        """The training's config.
+
+        It has at least the model, the tiles and the rules for reading images.
+        """
         if self.provenance:
             return dict(self.provenance.config)
         if self.is_snapshot and self.snapshot:
@@ -104,7 +107,10 @@ class StoredRun:
 
     @property
     def seen(self) -> SeenImages | None:
-        """The record of the images, if the file has one. `recall_images` can often do without."""
+        """The images that the weights have seen, if the file lists them.
+
+        For a file that does not, `recall_images` can often work them out.
+        """
         return self.provenance.seen if self.provenance else None
 
     @property
@@ -136,7 +142,7 @@ class StoredRun:
         )
 
     def best_threshold(self, run: Path | None = None) -> float | None:
-        """Return the one that `eval` or training saved. `run` is a further folder to look in."""
+        """Return the threshold that `eval` or training saved. `run` is another folder to search."""
         above = self.file.parents[2] if self.file.parent.parent.name == "earlier" else None
         for folder in filter(None, (self.file.parent, above, run)):
             if (found := read_threshold(folder, self.arrays)) is not None:

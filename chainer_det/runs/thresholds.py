@@ -1,4 +1,4 @@
-"""The score thresholds with the best F1, kept in a run folder by the digest of their weights."""
+"""Keeps the score thresholds with the best F1 in a run folder, by the digest of their weights."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def copy_thresholds(source: Path, run: Path) -> None:
 
 
 def _add(run: Path, thresholds: dict[str, float]) -> None:
-    """Only warn if that fails, since a run on a read-only disk may still be scored."""
+    """Save the thresholds. A failure only warns, since a run on a read-only disk may be scored."""
     try:
         saved = _read(run / THRESHOLDS) | thresholds
         content = {FORMAT: THRESHOLDS_FORMAT, "best_f1_by_weights": saved}

@@ -1,1 +1,1 @@
-"""The machine: ranks, devices, threads, signals and random streams."""
+"""Deals with the machine: ranks, devices, threads, signals and random streams."""

@@ -63,7 +63,10 @@ def discard_output(stream: TextIO) -> None:
 
 
 def open_missing_streams() -> None:
-    """After `>&-`, the next file to be opened would get the descriptor, and with it the prints."""
+    """Open the null device for each standard stream that is closed, as after `>&-`.
+
+    Otherwise the next file to be opened would get its descriptor, and with it the printed text.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

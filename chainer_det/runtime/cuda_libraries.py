@@ -32,12 +32,12 @@ def preload() -> None:
 
 
 def load(filename: str) -> ctypes.CDLL:
-    """The library from pip's folders, or else from the system's."""
+    """Load the library from pip's folders, or else from the system's."""
     return ctypes.CDLL(str(next(iter(find(f"*/lib/{filename}")), filename)))
 
 
 def find(pattern: str) -> list[Path]:
-    """The files that match `pattern` in NVIDIA's installed wheels."""
+    """Return the files that match `pattern` in NVIDIA's installed wheels."""
     spec = importlib.util.find_spec("nvidia")
     folders = spec.submodule_search_locations or () if spec else ()
     return [file for folder in folders for file in sorted(Path(folder).glob(pattern))]

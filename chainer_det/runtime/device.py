@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def count_gpus() -> tuple[int, str]:
-    """The number of usable GPUs, and the reason if there is none."""
+    """Return the number of usable GPUs, and the reason if there is none."""
     if not cuda.available:
         error = cuda._resolution_error
         missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
@@ -41,7 +41,7 @@ def wants_gpu(setting: DeviceSetting) -> bool:
 
 
 def select_device(setting: DeviceSetting, comm: Communicator) -> chainer.backend.Device:
-    """The Chainer device of this rank. Ranks that see the same GPUs take consecutive ones."""
+    """Return this rank's Chainer device. Ranks that see the same GPUs take consecutive ones."""
     (n_gpus, reason), on_gpu = count_gpus(), wants_gpu(setting)
     # A scheduler that gives each rank its own card may call every one of them GPU 0.
     uuids = [_gpu_uuid(number) for number in range(n_gpus)] if on_gpu else []
@@ -65,7 +65,7 @@ def select_device(setting: DeviceSetting, comm: Communicator) -> chainer.backend
     try:
         device = chainer.get_device(f"@cupy:{number}")
         device.use()
-        float((device.xp.ones(1, "f") + 1)[0])  # Compiles and runs a kernel.
+        float((device.xp.ones(1, "f") + 1)[0])  # This compiles and runs a kernel.
     except Exception as error:
         raise UserError(
             f"device: GPU {number} cannot be used: {str(error).strip()[:400]}\nInstall the extra "
@@ -81,7 +81,10 @@ def gpu_name(number: int) -> str:
 
 
 def _gpu_uuid(number: int) -> bytes:
-    """CuPy reads the 16 bytes as a C string, so others may follow them. Some builds have none."""
+    """Return the GPU's UUID, which some builds of CuPy lack.
+
+    CuPy reads the 16 bytes as a C string, so other bytes may follow them.
+    """
     return cuda.cupy.cuda.runtime.getDeviceProperties(number).get("uuid", b"")[:16]
 
 
@@ -98,7 +101,7 @@ def upload_early(batch: list[tuple[object, ...]]) -> list[tuple[object, ...]]:
 
 @functools.cache
 def _copy_stream(current_gpu: int) -> cuda.Stream:
-    """One for each GPU, since a stream belongs to the GPU that was current when it was made."""
+    """Return this GPU's stream. A stream belongs to the GPU that was current when it was made."""
     return cuda.cupy.cuda.Stream(non_blocking=True)
 
 

@@ -14,31 +14,31 @@ from chainer_det.runtime.world import launched_as, start_mpi
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-# How long a failed rank waits to learn whether the others have failed too.
+# A failed rank waits this long to learn whether the others have failed too.
 GRACE_SECONDS = 2.0
 
 _channel: "Intracomm | None" = None
 
 
 def guard_job() -> None:
-    """From here on, an uncaught exception on one rank ends all ranks. Every rank calls this."""
+    """Make an uncaught exception on one rank end all ranks. Every rank must call this."""
     global _channel
     if _channel is None and launched_as()[1] > 1:
-        # A channel of its own, because the others may be inside any collective call.
+        # Failures need their own channel, because other ranks may be inside any collective call.
         _channel = start_mpi().COMM_WORLD.Dup()
         sys.excepthook = _end_job_on_exception
 
 
 def end_job(message: str, status: int) -> int:
-    """Print `message` once for the job. Returns `status`, unless it has to abort other ranks."""
+    """Print `message` once for the job. Return `status`, unless other ranks must be aborted."""
     if _channel is None:
         if launched_as()[0] == 0:
             _print_error(message)
         else:
-            time.sleep(GRACE_SECONDS)  # Or the launcher may end rank 0 before it has printed.
+            time.sleep(GRACE_SECONDS)  # The launcher might end rank 0 before it has printed.
         return status
     everyone_failed = _channel.Ibarrier()
-    # Staggered, so that of several failed ranks the lowest prints its error and ends the rest.
+    # Higher ranks wait longer, so that the lowest failed rank prints its error and ends the rest.
     deadline = time.monotonic() + GRACE_SECONDS * (1 + min(_channel.rank, 8) / 4)
     while not everyone_failed.Test():
         if time.monotonic() > deadline:

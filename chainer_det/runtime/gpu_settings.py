@@ -1,4 +1,4 @@
-"""The `gpu` key of a config."""
+"""Applies the `gpu` key of a config."""
 
 import contextlib
 import os
@@ -42,7 +42,7 @@ def configure(settings: GPUSettings) -> None:
 
 
 def prepare_libraries(settings: GPUSettings) -> None:
-    """Call it before the first computation: CuPy and CUDA read their environment variables once."""
+    """Set the environment variables, which CuPy and CUDA read once, at the first computation."""
     os.environ.setdefault("CUPY_TF32", str(int(settings.tf32)))
     if not settings.tf32:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"

@@ -1,4 +1,4 @@
-"""Means of arrays over the ranks."""
+"""Averages arrays over the ranks."""
 
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def average_gradients(chain: chainer.Link, comm: Communicator) -> None:
-    """In one packed buffer for each dtype. Frozen parameters are left out."""
+    """Average the gradients, in one buffer for each dtype. Frozen parameters are left out."""
     if comm.size == 1:
         return
     learning = {
@@ -39,7 +39,10 @@ def average_gradients(chain: chainer.Link, comm: Communicator) -> None:
 
 
 def average_on_host(array: NdArray, comm: Communicator) -> None:
-    """In place. An array on a GPU goes through the host, since few MPI libraries can read it."""
+    """Average `array` in place.
+
+    It goes through the host, since few MPI libraries can read a GPU.
+    """
     on_host = to_cpu(array)
     cast("MpiCommunicatorBase", comm)._multi_node_mean(None, on_host)
     if on_host is not array:

@@ -1,4 +1,4 @@
-"""Progress of long scans, on standard error."""
+"""Shows the progress of long scans on standard error."""
 
 import shutil
 import sys
@@ -24,18 +24,27 @@ Bar.set_lock(threading.RLock())
 
 
 def terminal_size() -> tuple[int, int]:
-    """Columns and rows for a bar. Some terminals report zero, and tqdm then shows nothing."""
+    """Return the columns and rows for a bar.
+
+    Some terminals report 0, and tqdm then shows nothing.
+    """
     columns, rows = shutil.get_terminal_size()
     return columns - 1, rows
 
 
 def is_terminal(stream: TextIO) -> bool:
-    """Open MPI gives its ranks a terminal even when its own output goes to a file."""
+    """Return whether a person sees `stream`.
+
+    Open MPI gives its ranks a terminal even when its own output goes to a file.
+    """
     return stream.isatty() and not under_open_mpi()
 
 
 def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterator[T]:
-    """Silent at first. Then a self-updating line, or a plain one now and then in a batch log."""
+    """Yield the items, and show progress if that takes long.
+
+    A terminal gets a bar, and a batch job's log a plain line now and then.
+    """
     total = len(items) if isinstance(items, Sized) else total
     if launched_as()[0] != 0:
         yield from items

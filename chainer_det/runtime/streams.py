@@ -1,4 +1,4 @@
-"""Random streams keyed by what they are for, never by which process draws from them."""
+"""Makes random streams that depend on their purpose, never on the process that draws from them."""
 
 import random
 import zlib

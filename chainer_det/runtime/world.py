@@ -1,4 +1,4 @@
-"""The ranks of a job. One process is a world of size one, and needs no MPI."""
+"""Connects the ranks of a job. One process is a world of size one, and needs no MPI."""
 
 import ctypes
 import os
@@ -37,7 +37,7 @@ class Communicator(Protocol):
     def multi_node_mean_grad(self, model: "Link", zero_fill: bool = False) -> None: ...
 
 
-# (size, rank) as Open MPI, MPICH and its relatives, and Slurm's srun announce them.
+# Open MPI, the MPICH family and Slurm's srun announce the size and the rank in these variables.
 _LAUNCHER_VARIABLES = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     ("PMI_SIZE", "PMI_RANK"),
@@ -54,7 +54,7 @@ class Alone:
     size = intra_size = inter_size = 1
 
     def bcast_obj(self, obj: T | None, root: int = 0) -> T:
-        return cast(T, obj)  # Only other ranks than the root pass None.
+        return cast(T, obj)  # The root never passes None.
 
     def gather_obj(self, obj: T, root: int = 0) -> list[T]:
         return [obj]
@@ -73,7 +73,7 @@ class Alone:
 
 
 def launched_as() -> tuple[int, int]:
-    """This process's rank and the job's size, according to the launcher."""
+    """Return this process's rank and the job's size, according to the launcher."""
     for size, rank in _LAUNCHER_VARIABLES:
         if size in os.environ:
             return int(os.environ.get(rank, 0)), int(os.environ[size])
@@ -81,7 +81,7 @@ def launched_as() -> tuple[int, int]:
 
 
 def start_mpi() -> ModuleType:
-    """mpi4py's MPI module, once it is sure to see the ranks that the launcher started."""
+    """Start MPI, check that it sees all launched ranks, and return mpi4py's MPI module."""
     _, size = launched_as()
     # MPICH would abort under Open MPI's launcher, before it could be asked anything.
     if under_open_mpi() and "MPICH" in (mpi_library() or ""):
@@ -130,7 +130,7 @@ def _mismatch(size: int) -> UserError:
 
 
 def mpi_library() -> str | None:
-    """The name and version of the MPI library, without starting it."""
+    """Return the name and version of the MPI library, without starting it."""
     try:
         import mpi4py
 
@@ -179,21 +179,21 @@ def create_communicator(name: str = "auto", on_gpu: bool = False) -> Communicato
 
 
 def _mpi_refuses_gpu_memory() -> bool:
-    """MPICH and Open MPI can be asked. Any other library is trusted."""
+    """Ask MPICH or Open MPI whether it lacks CUDA support. Any other library is trusted."""
     ask = getattr(ctypes.CDLL(start_mpi().__file__), "MPIX_Query_cuda_support", None)
     return ask is not None and not ask()
 
 
 def all_gather(comm: Communicator, value: T) -> list[T]:
-    """Every rank's `value`, in rank order, on every rank."""
+    """Return every rank's `value`, in rank order, on every rank."""
     return (
         [value] if comm.size == 1 else cast("MpiCommunicatorBase", comm).mpi_comm.allgather(value)
     )
 
 
 def from_main(comm: Communicator, value: T) -> T:
-    """Rank 0's `value`, on every rank."""
-    # In a list, because ChainerMN cannot send None.
+    """Return rank 0's `value`, on every rank."""
+    # The value travels in a list, because ChainerMN cannot send None.
     return value if comm.size == 1 else comm.bcast_obj([value] if comm.rank == 0 else None)[0]
 
 
@@ -213,7 +213,7 @@ def on_main(comm: Communicator, work: Callable[[], T]) -> T:
 
 
 def multi_node_batch_norm() -> type:
-    """ChainerMN's link, which computes batch statistics over all ranks."""
+    """Return chainerMN's link, which computes batch statistics over all ranks."""
     from chainermn.links import MultiNodeBatchNormalization
 
     return MultiNodeBatchNormalization

@@ -1,1 +1,1 @@
-"""The updater, and the extensions and triggers of a run."""
+"""Holds the updater, and the extensions and triggers of a run."""

@@ -21,7 +21,7 @@ class GrowingText:
         self._compressed += self._compressor.compress(part)
 
     def compressed(self) -> Array:
-        """A whole zlib stream, as an array for a serializer."""
+        """Return the text so far as a complete zlib stream, in an array for a serializer."""
         return np.frombuffer(self._compressed + self._compressor.copy().flush(), np.int8)
 
 

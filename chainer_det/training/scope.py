@@ -1,4 +1,4 @@
-"""Process-wide settings, such as kernels and signal handlers, that last while a trainer runs."""
+"""Applies process-wide settings, such as kernels and signal handlers, while a trainer runs."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from chainer_det.runtime.allocator import keep_freed_memory
 class Scope(chainer.training.Extension):
     """Enters `contexts` when training starts, and leaves them when it ends.
 
-    In between, it has the stop trigger decide: after the evaluators and before the writers.
+    In each iteration, between the evaluators and the writers, it lets the stop trigger decide.
     """
 
     priority = chainer.training.PRIORITY_WRITER - 50

@@ -1,4 +1,4 @@
-"""An Optuna study over config keys. Rank 0 holds the study; every rank trains each trial."""
+"""Runs an Optuna study over config keys. Rank 0 holds the study, and all ranks train each trial."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def tune(path: str, overrides: Sequence[str]) -> int:
-    """Runs the trials that are missing. Returns the signal that interrupted them, or 0."""
+    """Run the trials that are missing. Return the signal that interrupted them, or 0."""
     config = load_config(path, overrides)
     if not config.get("tune"):
         raise UserError(
@@ -133,14 +133,14 @@ class _Study:
         return self._optuna.storages.RDBStorage("sqlite://", {"creator": connect})
 
     def next_trial(self) -> tuple[int, list[str]] | None:
-        """One that was interrupted goes on first."""
+        """Return the next trial's number and overrides. An interrupted trial goes on first."""
         trials, optuna = self._study.trials, self._optuna
         unfinished = [trial for trial in trials if not trial.state.is_finished()]
         if not unfinished and len(trials) >= self._search.trials:
             return None
         self.divergence = None
         number = unfinished[0].number if unfinished else len(trials)
-        # Seeded by the trial, so that a resumed study does not draw its first values again.
+        # The seed depends on the trial, or a resumed study would draw the same values again.
         self._study.sampler = optuna.samplers.TPESampler(seed=(self._seed * 1009 + number) % 2**32)
         self._trial = (
             optuna.Trial(self._study, unfinished[0]._trial_id) if unfinished else self._study.ask()

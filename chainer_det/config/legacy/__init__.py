@@ -1,1 +1,1 @@
-"""Translators from the YAML of older Chainer trainers into the native tree."""
+"""Translates the YAML of older Chainer trainers into a native config."""

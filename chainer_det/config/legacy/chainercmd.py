@@ -1,4 +1,4 @@
-"""The YAML of chainercmd and chainer-pspnet."""
+"""Translates the YAML of chainercmd and chainer-pspnet."""
 
 import glob
 import itertools
@@ -27,7 +27,7 @@ KEYS = (
     "updater_creator",
     "trainer_extension",
 )
-# Extensions whose keys mean the same natively.
+# The keys of these extensions mean the same in a native config.
 _PLAIN_EXTENSIONS = {
     "observe_lr": ("trigger",),
     "PlotReport": ("y_keys", "x_key", "file_name", "filename", "marker", "grid", "trigger"),
@@ -193,7 +193,7 @@ def _extension(
 
 
 def _evaluator(body: OldSection) -> Section:
-    """A user's evaluator runs on rank 0 over all the data: scores of shards do not average."""
+    """Run a user's evaluator on rank 0 over all the data, since scores of shards do not average."""
     body.require("prefix")
     trigger, module = body.require("trigger"), body.get("module")
     if not module:

@@ -25,14 +25,14 @@ class Launch:
     communicator: str | None = None
     result_dir: Path | None = None
     n_ranks: int = 1
-    latest: bool = False  # Whether the newest run is to be continued.
-    trains: bool = True  # False where only the model is wanted, as a `mode: Test` config gives it.
+    latest: bool = False  # If true, the newest run is continued.
+    trains: bool = True  # If false, only the model is wanted, so `mode: Test` is accepted.
 
 
 @dataclass
 class Translation:
     tree: Section
-    copies: dict[str, Path] = field(default_factory=dict)  # For the run folder, by name.
+    copies: dict[str, Path] = field(default_factory=dict)  # The run folder keeps these files.
 
 
 class Located(NamedTuple):
@@ -86,11 +86,11 @@ class OldSection:
         return self._children[-1]
 
     def present(self, *keys: str) -> dict[str, Located]:
-        """Those of `keys` that have a value. All of them count as read."""
+        """Return those of `keys` that have a value. All of them count as read."""
         return {key: self.at(key) for key in keys if self.get(key) is not None}
 
     def arguments(self, key: str = "args") -> dict[str, Located]:
-        """Keywords for the user's code, with `yes` and `no` as booleans, as PyYAML gave them."""
+        """Return the arguments for the user's code. `yes` and `no` are booleans, as in PyYAML."""
         args = self.child(key)
         if "type" in args.values:
             raise UserError(f"{args.where('type')}: an argument cannot be called `type`; rename it")
@@ -98,7 +98,7 @@ class OldSection:
         return {name: args.at(name) for name in args.values}
 
     def node(self, **items: object) -> Section:
-        """A native mapping. Values that are not `Located` get this section's line."""
+        """Make a native mapping. Values that are not `Located` get this section's line."""
         section = Section()
         for key, item in items.items():
             if not isinstance(item, Located):
@@ -116,7 +116,7 @@ class OldSection:
         return self.node(type=self._type(), **leading, **more)
 
     def takes(self, name: str) -> bool:
-        """Whether the component has this argument by name."""
+        """Return whether the component has an argument of this name."""
         return name in parameters_of(self._target())
 
     def source_file(self) -> Path | None:
@@ -156,7 +156,7 @@ class OldSection:
 
 
 def free_name(name: str, taken: Collection[str]) -> str:
-    """`name`, or else `name_1`, `name_2`, ..., as Chainer names extensions of one kind."""
+    """Return `name`, or else `name_1`, `name_2`, ..., as Chainer names extensions of one kind."""
     return next(
         n for i in range(len(taken) + 1) if (n := f"{name}_{i}" if i else name) not in taken
     )

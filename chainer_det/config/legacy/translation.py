@@ -18,14 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 def dialect_of(tree: Section) -> ModuleType | None:
-    """The module that translates `tree`, or None for a native config."""
+    """Return the module that translates `tree`, or None for a native config."""
     if "trainer_extension" in tree or ("stop_trigger" in tree and "stop" not in tree):
         return chainercmd
     return yolo_v2 if "mode" in tree and "data" not in tree else None
 
 
 def translate(tree: Section, file: Path, overrides: Iterable[str], launch: Launch) -> Translation:
-    """The native tree, whatever the dialect. Overrides name the file's own keys, or native ones."""
+    """Return the native tree for any dialect. Overrides may name old keys or native ones."""
     dialect = dialect_of(tree)
     if launch.result_dir and not launch.result_dir.is_dir():
         raise UserError(f"--result_dir {launch.result_dir}: no such folder")

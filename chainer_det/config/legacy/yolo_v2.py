@@ -1,4 +1,4 @@
-"""The YAML of Yolo_v2_chainer."""
+"""Translates the YAML of Yolo_v2_chainer."""
 
 import logging
 import shlex
@@ -46,7 +46,7 @@ _VOC_NAMES = (
     "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "
     "person pottedplant sheep sofa train tvmonitor"
 )
-# What the old evaluation script scored on, whatever the config said.
+# The old evaluation script scored on this dataset, whatever the config said.
 _VOC07_TEST = {
     "type": "chainercv.datasets.VOCBboxDataset",
     "year": "2007",
@@ -93,7 +93,7 @@ def translate(old: OldSection, file: Path, launch: Launch) -> Translation:
         hooks=summing + _hooks(optimizer.child("hook")),
         extensions=old.node(**_extensions(old.child("extension"), end)),
     )
-    old.get("results")  # Counts as read, even where --result_dir replaces it.
+    old.get("results")  # The key counts as read, even where --result_dir replaces it.
     return Translation(tree, {"config_0.yaml" if file.name == "config.yaml" else file.name: file})
 
 
@@ -108,7 +108,7 @@ def _model(model: OldSection) -> Located:
 
 
 def _test_tree(old: OldSection, launch: Launch) -> Section:
-    """The model, its weights, and its test data as every split. Nothing in it is for training."""
+    """Translate a `mode: Test` config: its model, its weights, and its test data as every split."""
     old.present(*KEYS)  # A Test file is often a training file with another mode.
     model, dataset, gpus = old.require_child("model"), old.child("dataset"), _gpus(old, launch)
     node, source = _model(model), model.child("pretrained_model")

@@ -1,1 +1,1 @@
-"""Networks that turn images into feature maps."""
+"""A backbone is a network that turns images into feature maps."""

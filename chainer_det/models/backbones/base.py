@@ -1,4 +1,4 @@
-"""What every built-in backbone declares, and how the same is found out about a user's."""
+"""Declares what a built-in backbone offers, and finds out the same about a user's backbone."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from chainer_det.structures.boxes import Array, Size
 
 
 class Backbone:
-    """Mixed into a link that maps images, less `mean`, to a list of feature maps, finest first."""
+    """A backbone takes images less `mean`, and returns a list of feature maps, finest first."""
 
     strides: tuple[int, ...]
     widths: tuple[int, ...]
@@ -27,7 +27,7 @@ class Backbone:
     published_weights: dict[str, str] = {}
 
     def import_weights(self, source: str | Path) -> None:
-        """From a repository or a safetensors file. Backbones with `published_weights` have it."""
+        """Load from a repository or a safetensors file. `published_weights` requires this."""
         raise NotImplementedError
 
 
@@ -40,7 +40,10 @@ class FeatureMaps(NamedTuple):
 
 
 def feature_maps(backbone: chainer.Link, min_stride: int, size: int = 128) -> FeatureMaps:
-    """Those with at least `min_stride`. A user's backbone is run once, on an image of `size`."""
+    """Describe the maps whose stride is `min_stride` or more.
+
+    A user's backbone is run once to find them, on an image of `size`.
+    """
     if isinstance(backbone, Backbone):
         strides, widths = backbone.strides, backbone.widths
     else:
@@ -59,7 +62,7 @@ def feature_maps(backbone: chainer.Link, min_stride: int, size: int = 128) -> Fe
 
 
 def map_sizes(backbone: chainer.Link, size: Size) -> list[Size]:
-    """For an image of `size`. Unless the backbone declares them, it is run once."""
+    """Return each map's size for an image of `size`. The backbone may be run once to find them."""
     if isinstance(backbone, Backbone) and backbone.rounds_up:
         return [(-(-size[0] // stride), -(-size[1] // stride)) for stride in backbone.strides]
     return [h.shape[2:] for h in run_on_zeros(backbone, 1, 3, *size)]
@@ -70,7 +73,7 @@ def input_mean(backbone: chainer.Link) -> Array:
 
 
 def check_backbone_weights(backbone: chainer.Link, source: str | Path) -> None:
-    """Refuse a `pretrained` that this backbone cannot take. Downloads nothing."""
+    """Refuse a `pretrained` that this backbone cannot take, without downloading it."""
     published = backbone.published_weights if isinstance(backbone, Backbone) else {}
     if not published and (timm.is_timm(source) or source == "imagenet"):
         raise UserError(

@@ -1,4 +1,4 @@
-"""DINOv2's vision transformer (Oquab et al., 2023), frozen, with small layers that learn."""
+"""Adds small trainable layers to DINOv2's frozen vision transformer (Oquab et al., 2023)."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from chainer_det.structures.boxes import Array
 
 
 class DINOv2(Backbone, chainer.Chain):
-    """Returns maps at strides 4, 8, 16 and 32. Needs `pretrained: dinov2`, since it cannot learn.
+    """Returns maps at strides 4, 8, 16 and 32. It needs `pretrained: dinov2`, since it is frozen.
 
     The transformer gives the map at stride 16, and needs no backward pass. The finer maps come
     from a few convolutions on the image, and the coarsest from one on the transformer's output.
@@ -70,7 +70,7 @@ class DINOv2(Backbone, chainer.Chain):
 
 
 def _converted(theirs: Arrays, depth: int) -> Arrays:
-    """From the names of the `transformers` library. Scales are folded into the linear layers."""
+    """Convert the arrays of the `transformers` library, folding scales into the linear layers."""
     filters = theirs["embeddings.patch_embeddings.projection.weight"] / IMAGENET_STD
     # Shrinking each patch to the size that was trained on is linear, so the filters can do it.
     shrink = cv2.resize(

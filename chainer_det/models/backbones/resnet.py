@@ -1,4 +1,4 @@
-"""ResNets as timm and torchvision define them, with the stride in the 3x3 convolution."""
+"""Defines ResNets as timm and torchvision do, with the stride in the 3x3 convolution."""
 
 import functools
 import re
@@ -94,7 +94,7 @@ class _Block(chainer.Chain):
 
 
 class _Stage(chainer.ChainList):
-    """Not a `chainer.Sequential`, which from three links on numbers them out of order."""
+    """Runs its blocks in order. `chainer.Sequential` would misnumber three links or more."""
 
     def forward(self, x: chainer.Variable) -> chainer.Variable:
         for block in self:
@@ -185,7 +185,7 @@ class _ResNet(Backbone, chainer.Chain):
 
 
 def _graph_if_needed(stage: chainer.Link, x: chainer.Variable) -> AbstractContextManager[None]:
-    """Chainer would keep a frozen stage's inputs for a backward pass that never comes."""
+    """Turn backprop off for a frozen stage, whose inputs Chainer would otherwise keep."""
     learns = any(v.requires_grad for v in (x, *stage.params()) if isinstance(v, chainer.Variable))
     return nullcontext() if learns else chainer.no_backprop_mode()
 
@@ -203,14 +203,17 @@ class ResNet18(_ResNet):
 
 
 class ResNet34(_ResNet):
-    """As ResNet18."""
+    """Takes the arguments of ResNet18."""
 
     depths = (3, 4, 6, 3)
     published_weights = {"imagenet": "timm/resnet34.a1_in1k"}
 
 
 class ResNet50(_ResNet):
-    """As ResNet18. `pretrained: coco` is DETR's backbone, which was trained on COCO's boxes."""
+    """Takes the arguments of ResNet18.
+
+    `pretrained: coco` is DETR's backbone, which was trained on COCO's boxes.
+    """
 
     depths = (3, 4, 6, 3)
     bottleneck = True
@@ -218,7 +221,7 @@ class ResNet50(_ResNet):
 
 
 def _timm_name(path: str) -> str | None:
-    """What timm calls the array at `path`, or None if it has no such array."""
+    """Return timm's name for the array at `path`, or None if timm has no such array."""
     *unit, kind, name = path.split("/")
     prefix = ".".join(unit)
     if kind == "conv":

@@ -1,4 +1,4 @@
-"""A backbone small enough to train from scratch in minutes."""
+"""Defines a backbone that is small enough to train from scratch in minutes."""
 
 import chainer
 from chainercv.links import Conv2DBNActiv
@@ -8,7 +8,7 @@ from chainer_det.models.backbones.base import Backbone
 
 
 class Tiny(Backbone, chainer.ChainList):
-    """Eight convolutions. Returns maps at strides 4, 8, 16 and 32."""
+    """Has eight convolutions, and returns maps at strides 4, 8, 16 and 32."""
 
     strides = (4, 8, 16, 32)
 

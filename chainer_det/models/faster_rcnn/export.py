@@ -1,4 +1,4 @@
-"""Faster R-CNN's `detect` as an ONNX graph."""
+"""Builds Faster R-CNN's `detect` as an ONNX graph."""
 
 import chainer.functions as F
 import numpy as np
@@ -15,7 +15,7 @@ from chainer_det.onnx.tracing import trace
 def onnx_graph(g: Graph, model: TwoStagePrediction, image: Value) -> list[Value]:
     original = g.Shape(image, start=1)
     sides = original.astype(np.float64)
-    # As one division of two pairs, since OpenVINO computes the minimum of two quotients wrongly.
+    # Two pairs are divided at once, since OpenVINO gets the minimum of two quotients wrong.
     ordered = g.Concat(g.ReduceMin(original), g.ReduceMax(original), axis=0).astype(np.float64)
     scale = g.ReduceMin(g.Div(np.array([model.min_size, model.max_size], np.float64), ordered))
     size = g.Max((sides * scale).astype(np.int64), 1)
@@ -55,7 +55,7 @@ def _on_one_map(
     _, best = g.top(g.Gather(boxes.rows(g, logits, 2), 1, axis=1)[large], limits.n_test_pre_nms)
     rois = rois[large][best]
     rois = rois[boxes.suppress(g, rois, limits.nms_thresh, limits.n_test_post_nms)]
-    # Rounded here, because ONNX Runtime would round halves another way.
+    # The corners are rounded here, because ONNX Runtime would round halves another way.
     cells = g.Round(g.Gather(rois, [1, 0, 3, 2], axis=1) * float(head.spatial_scale))
     pooled = g.MaxRoiPool(features, g.Pad(cells, [0, 1, 0, 0]), pooled_shape=[head.roi_size] * 2)
     locs, logits = trace(g, second_stage, g.Flatten(pooled), (1, head.fc6.W.shape[1]))
@@ -86,7 +86,7 @@ def _on_pyramid(g: Graph, model: TwoStagePrediction, x: Value, size: Value) -> l
         )
         rois, _, score = boxes.without_empty(g, rois[best], best, score)
         keep = boxes.suppress(g, rois, rpn._nms_thresh, rpn._test_nms_limit_post)
-        # Reshaped here and below, since OpenCV drops the axis of a single position.
+        # OpenCV drops the axis of a single position, so rows are reshaped here and below.
         proposals.append(rois[keep].reshape(-1, 4))
         scores.append(score[keep].reshape(-1))
     rois = g.Concat(*proposals, axis=0)[

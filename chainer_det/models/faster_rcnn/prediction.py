@@ -1,4 +1,4 @@
-"""Prediction for every Faster R-CNN."""
+"""Predicts with any Faster R-CNN."""
 
 import abc
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ class TwoStagePrediction(DetectorModel):
 
     @abc.abstractmethod
     def score_proposals(self, x: chainer.Variable, scale: float) -> tuple[Array, Array, Array]:
-        """Proposals (R, 4), their offsets (R, classes, 4) in anchor sizes, and logits."""
+        """Return proposals (R, 4), their offsets (R, classes, 4) in anchor sizes, and logits."""
 
     def set_input_size(self, size: int | Size) -> None:
         """One number is the new `min_size`, and `max_size` follows it."""

@@ -1,4 +1,4 @@
-"""A pyramid's proposals, as ChainerCV makes them, with one wait for a GPU instead of dozens."""
+"""Makes a pyramid's proposals as ChainerCV does, but waits for a GPU once, not dozens of times."""
 
 import functools
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def host_anchors(rpn: fpn.RPN, grids: tuple[Size, ...]) -> list[Array]:
 
 
 def by_level(head: fpn.BboxHead, rois: Array) -> list[Array]:
-    """For each level, the positions of the RoIs that are pooled from it."""
+    """Return, for each level, the positions of the RoIs that are pooled from it."""
     settings = _on_host(head, "_canonical_scale", "_canonical_level", "_scales")
     return fpn.BboxHead.distribute(settings, rois, np.arange(len(rois)))[1]
 
@@ -32,7 +32,7 @@ def propose(
     levels: Sequence[Array],
     size: Size,
 ) -> list[Array]:
-    """Each image's proposals. The device picks the best anchors, and the host does the rest."""
+    """Return each image's proposals. The device picks the best anchors; the host does the rest."""
     phase, xp = "train" if chainer.config.train else "test", rpn.xp
     n_before, n_after = (getattr(rpn, f"_{phase}_nms_limit_{when}") for when in ("pre", "post"))
     images, tables = xp.arange(len(locs[0]))[:, None], []
@@ -55,5 +55,5 @@ def propose(
 
 
 def _on_host(link: chainer.Link, *names: str) -> SimpleNamespace:
-    """Stands in for `link` in ChainerCV's methods, which compute wherever the link is."""
+    """Return a stand-in for `link`, so that ChainerCV's methods compute on the host."""
     return SimpleNamespace(xp=np, **{name: getattr(link, name) for name in names})

@@ -1,4 +1,4 @@
-"""Faster R-CNN on a feature pyramid: ChainerCV's two ResNet models, and one for any backbone."""
+"""Defines Faster R-CNN on a feature pyramid: ChainerCV's two models, and one for any backbone."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -93,19 +93,19 @@ class _OnChainerCVResNet(_Pyramidal):
 
 
 class FasterRCNNFPNResNet50(_OnChainerCVResNet, fpn.FasterRCNNFPNResNet50):
-    """ChainerCV's model. `pretrained`: imagenet, coco or a file of ChainerCV's."""
+    """ChainerCV's model. `pretrained` is imagenet, coco or a file of ChainerCV's."""
 
     _imagenet = ResNet50._models["he"][50]
 
 
 class FasterRCNNFPNResNet101(_OnChainerCVResNet, fpn.FasterRCNNFPNResNet101):
-    """ChainerCV's model. `pretrained`: imagenet, coco or a file of ChainerCV's."""
+    """ChainerCV's model. `pretrained` is imagenet, coco or a file of ChainerCV's."""
 
     _imagenet = ResNet101._models["he"][101]
 
 
 class FasterRCNN(_Pyramidal):
-    """A pyramid on a backbone's maps from `min_stride` on, and one coarser level.
+    """Builds a pyramid on a backbone's maps from `min_stride` on, and adds one coarser level.
 
     Anchors have the side `anchor_size` on the finest level, and double on each next one.
     `n_proposals` go to the head in prediction, and twice as many in training. With

@@ -1,4 +1,4 @@
-"""What Faster R-CNN's two stages should predict: samples of anchors and of proposals."""
+"""Samples the anchors and proposals that Faster R-CNN trains on, and computes their targets."""
 
 from typing import NamedTuple
 
@@ -14,15 +14,15 @@ Example = tuple[Array, Array, Array, float, int]
 
 
 class Selection(NamedTuple):
-    """Chosen anchors or proposals, positives first."""
+    """Holds the chosen anchors or proposals, with the positives first."""
 
     chosen: Array
     label: Array  # 0 is background.
-    offsets: Array  # Zeros for the background.
+    offsets: Array  # They are 0 for the background.
 
 
 class FasterRCNNEncoder:
-    """A scene to uint8 pixels, boxes, labels, its scale, and the seed of its sampling."""
+    """Turns a scene into uint8 pixels, boxes, labels, its scale, and a seed for its sampling."""
 
     def __init__(self, min_size: int, max_size: int) -> None:
         self.min_size, self.max_size = min_size, max_size
@@ -50,7 +50,9 @@ def sample_anchors(
     positive_share: float,
     rng: np.random.Generator,
 ) -> Selection:
-    """Positive from an IoU of 0.7 or as a box's best anchor, negative below 0.3.
+    """Sample anchors.
+
+    One is positive from an IoU of 0.7 or as a box's best anchor, and negative below an IoU of 0.3.
 
     Only anchors that are `inside` the image take part, or all of them if none is.
     """
@@ -67,7 +69,7 @@ def sample_anchors(
 def sample_proposals(
     rois: Array, bbox: Array, label: Array, n_sample: int, rng: np.random.Generator
 ) -> Selection:
-    """Positive from an IoU of 0.5, and at most a quarter of the sample."""
+    """Sample proposals. Those with an IoU of 0.5 are positive, and fill at most a quarter."""
     best_box, iou, _ = best_overlaps(rois, bbox)
     return _sample(rois, bbox, label, best_box, iou >= 0.5, iou < 0.5, n_sample, 0.25, rng)
 

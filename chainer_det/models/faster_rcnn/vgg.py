@@ -1,4 +1,4 @@
-"""ChainerCV's Faster R-CNN on VGG16."""
+"""Adapts ChainerCV's Faster R-CNN on VGG16."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ _MEAN = np.array([122.7717, 115.9465, 102.9801], np.float32)[:, None, None]
 
 
 class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
-    """ChainerCV's model. `pretrained`: imagenet, voc07, voc0712, timm's VGG16 or a file."""
+    """ChainerCV's model. `pretrained` is imagenet, voc07, voc0712, timm's VGG16 or a file."""
 
     stride = 1
     weight_layout = WeightLayout(("extractor/", "head/fc"), CLASS_ROWS)
@@ -37,7 +37,7 @@ class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
         ratios: Sequence[Positive] = (0.5, 1, 2),
         anchor_scales: Sequence[Positive] = (8, 16, 32),
     ) -> None:
-        # ChainerCV's own start, a deviation of 0.01, lets the signal die out in 13 layers.
+        # ChainerCV's initial deviation of 0.01 lets the signal die out in 13 layers.
         init, normal = chainer.initializers.LeCunUniform(), chainer.initializers.Normal
         extractor = VGG16(initialW=init)
         extractor.pick = "conv5_3"
@@ -48,7 +48,7 @@ class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
         head = _CompiledHead(
             n_fg_class + 1, 7, 1 / self.feat_stride, init, normal(0.001), normal(0.01)
         )
-        # Past ChainerCV's constructor for VGG16, which would build a head of its own.
+        # This skips ChainerCV's constructor for VGG16, which would build a head of its own.
         faster_rcnn.FasterRCNN.__init__(self, extractor, rpn, head, _MEAN, min_size, max_size)
         run_on_zeros(self.extractor, 1, 3, 16, 16)
         self._urls = sources.urls_of(self._models, VGG16._models)

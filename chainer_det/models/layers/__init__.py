@@ -1,1 +1,1 @@
-"""Layers that several families use."""
+"""Holds the layers that several families use."""

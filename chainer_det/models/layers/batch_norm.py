@@ -1,4 +1,4 @@
-"""Batch normalisation that is frozen, or shared between ranks.
+"""Freezes batch normalisation, or shares its statistics between ranks.
 
 Freezing rules and ranks also apply to a user's finished model, into which no other link can be
 injected. So its links change class in place, which keeps their names and all references to them.
@@ -31,7 +31,7 @@ class FixedStatisticsBatchNorm(L.BatchNormalization):
 
 
 def set_trainable(param: chainer.Parameter, trainable: bool) -> None:
-    """No gradient is computed for a frozen parameter, nor for layers that only feed such."""
+    """Freeze or unfreeze a parameter. Backprop skips layers that feed only frozen parameters."""
     param._requires_grad = param.node._requires_grad = trainable
 
 
@@ -77,7 +77,7 @@ def share_statistics(model: chainer.Link, comm: Communicator) -> None:
 
 
 class _ThroughHost:
-    """What ChainerMN's batch norm uses of a communicator, without giving MPI a GPU's address."""
+    """Stands in for the communicator of ChainerMN's batch norm, and keeps GPU memory from MPI."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self.size = comm, comm.size
@@ -100,7 +100,7 @@ def _shared_batch_norm() -> type:
                 return super().__call__(x, finetune)
             kept = computed(functools.partial(operator.mul, self.decay), self.avg_var)
             y = super().__call__(x)
-            # ChainerMN unbiases the variance by one rank's count, where the global one belongs.
+            # ChainerMN unbiases the variance by one rank's count, but the global count is right.
             local = x.size // self.avg_var.size
             total = local * self.comm.size
             correction = total / (total - 1) * max(local - 1, 1) / local

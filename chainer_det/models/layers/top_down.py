@@ -1,4 +1,4 @@
-"""The top-down path of a feature pyramid."""
+"""Defines the top-down path of a feature pyramid."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import chainer.links as L
 
 
 class TopDown(chainer.Chain):
-    """Adds each map, enlarged, to the next finer one. All come out with `channels`."""
+    """Enlarges each map and adds it to the next finer one. Every output has `channels`."""
 
     def __init__(self, strides: Sequence[int], widths: Sequence[int], channels: int) -> None:
         super().__init__()

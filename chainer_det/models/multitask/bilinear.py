@@ -1,4 +1,4 @@
-"""Bilinear resizing as two matrix products. On a CPU, Chainer's own is many times slower."""
+"""Resizes bilinearly with two matrix products. On a CPU, Chainer's own way is far slower."""
 
 import functools
 
@@ -12,7 +12,7 @@ from chainer_det.structures.boxes import Array, Size
 
 
 def resize(x: Variable, size: Size) -> Variable:
-    """As `F.resize_images(x, size, align_corners=False)`."""
+    """Compute `F.resize_images(x, size, align_corners=False)`."""
     if x.shape[2:] == size:
         return x
     rows, columns = map(constant, map(_weights, x.shape[2:], size))
@@ -21,13 +21,13 @@ def resize(x: Variable, size: Size) -> Variable:
 
 @functools.lru_cache(maxsize=64)
 def _weights(old: int, new: int) -> Array:
-    """(new, old): how much each new cell takes from each old one."""
+    """Return a (new, old) matrix that says how much each new cell takes from each old one."""
     centres = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
     return (1 - np.abs(centres[:, None] - np.arange(old))).clip(0).astype(np.float32)
 
 
 class _Products(chainer.FunctionNode):
-    """`rows @ plane @ columns.T` for each plane of a batch."""
+    """Computes `rows @ plane @ columns.T` for each plane of a batch."""
 
     def __init__(self, rows: Array, columns: Array) -> None:
         self._rows, self._columns = rows, columns

@@ -1,4 +1,4 @@
-"""The decoders of multi-task SSD, and the heads that give each pixel a logit for each class."""
+"""Defines multi-task SSD's decoders, and the heads that give each pixel its class logits."""
 
 from collections.abc import Sequence
 
@@ -50,10 +50,10 @@ class _Attention(chainer.Chain):
 
 
 class Decoders(chainer.Chain):
-    """One top-down path for each of `tasks`, which attention may join.
+    """Has one top-down path for each of `tasks`, which attention may join.
 
-    `widths` are the maps', finest first. `enlargements` go from the coarsest on. `between` is the
-    width of an enlarged map, by default that of the map it is added to.
+    `widths` are those of the maps, finest first. `enlargements` start at the coarsest map.
+    `between` is the width of an enlarged map, by default that of the map it is added to.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Decoders(chainer.Chain):
             self.attention = chainer.ChainList(*map(_Attention, attended))
 
     def forward(self, maps: Maps) -> dict[str, list[Variable]]:
-        """The maps that each task's head reads."""
+        """Return the maps that each task's head reads."""
         decoded = {task: [maps[-1]] for task in self._tasks}
         latest = dict.fromkeys(self._tasks, maps[-1])
         for step, fine in enumerate(maps[-2::-1]):

@@ -1,4 +1,4 @@
-"""Multi-task SSD's `detect` as an ONNX graph."""
+"""Builds multi-task SSD's `detect` as an ONNX graph."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from chainer_det.tasks.class_masks import CLASS_MASKS
 
 
 def onnx_graph(g: Graph, model: MultiTask, image: Value) -> list[Value]:
-    """Boxes, labels and scores, and with segmentation the int32 mask at the image's size."""
+    """Return boxes, labels and scores. With segmentation, add an int32 mask of the image's size."""
     x, original, size = prepared(g, model, image)
     shape = (1, 3, *frame_of(model))
     outputs = trace(g, lambda x: [y for y in model(x) if y is not None], x, shape)

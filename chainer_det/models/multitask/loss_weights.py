@@ -1,4 +1,4 @@
-"""Three ways to make one loss of the detection loss and the mask loss.
+"""Combines the detection loss and the mask loss, in one of three ways.
 
 The mask loss is None for a batch without a labelled pixel.
 """
@@ -9,7 +9,7 @@ import chainer
 import chainer.functions as F
 from chainer import Variable
 
-_MEMORY = 0.85  # Of the losses' moving means, and the share of a new value in the split.
+_MEMORY = 0.85  # This is the decay of the mean losses, and also a new split's weight.
 
 
 class FixedSplit(chainer.Link):
@@ -39,7 +39,7 @@ class DynamicSplit(FixedSplit):
         self._trends = {"detection": _Trend(), "mask": _Trend()}
 
     def observe(self, detection: float, mask: float | None) -> None:
-        """Once after each update, with the losses of the whole batch on all ranks."""
+        """Take the losses of the whole batch on all ranks. Call this once after each update."""
         self.n_updates += 1
         for trend, loss in zip(self._trends.values(), (detection, mask)):
             if loss:
@@ -59,7 +59,7 @@ class DynamicSplit(FixedSplit):
 
 
 class _Trend:
-    """One task's loss. All values are 0 until it has had one."""
+    """Follows one task's loss. All values are 0 until the task has had a loss."""
 
     def __init__(self) -> None:
         self.mean = self.baseline = self.latest = 0.0
@@ -70,13 +70,13 @@ class _Trend:
         self.mean, self.latest = _MEMORY * self.mean + (1 - _MEMORY) * loss, loss
 
     def restart(self) -> float:
-        """The share by which the loss has fallen since the last call."""
+        """Return the share by which the loss has fallen since the last call."""
         fall, self.baseline = (self.baseline - self.mean) / self.baseline, self.latest
         return fall
 
 
 class LearnedWeights(chainer.Chain):
-    """Weights by each task's uncertainty (Kendall et al., 2018)."""
+    """Weights the losses by each task's learned uncertainty (Kendall et al., 2018)."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""SSD's `detect` as an ONNX graph."""
+"""Builds SSD's `detect` as an ONNX graph."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def onnx_graph(g: Graph, model: SSDPrediction, image: Value) -> list[Value]:
 
 
 def prepared(g: Graph, model: SSDPrediction, image: Value) -> tuple[Value, Value, Value]:
-    """The network's input, the image's own size, and its size within the input."""
+    """Return the network's input, the image's own size, and its size within the input."""
     original, frame = g.Shape(image, start=1), frame_of(model)
     size = fit_inside(g, original, frame) if model.keep_aspect else g.constant(list(frame))
     x = pad_to(g, network_input(g, image, size, model.mean), size, list(frame))

@@ -1,4 +1,4 @@
-"""SSD networks: ChainerCV's two on VGG16, and one for any backbone and input size."""
+"""Defines ChainerCV's two SSDs on VGG16, and one for any backbone and input size."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -43,7 +43,7 @@ CLASS_ROWS = (ClassRows(r"multibox/conf/\d+/[Wb]", per_anchor=True),)
 
 
 class SSDPrediction(DetectorModel, ssd.SSD):
-    """ChainerCV's prediction, without its overflow at large logits."""
+    """Predicts as ChainerCV's SSD does, but does not overflow at large logits."""
 
     clips_boxes = False
     keep_aspect = False
@@ -79,7 +79,7 @@ class SSDPrediction(DetectorModel, ssd.SSD):
     def _decode(
         self, outputs: Sequence[chainer.Variable], sizes: Sequence[tuple[Size, Size]]
     ) -> list[Prediction]:
-        """`sizes` has each image's own size, and its size within the input."""
+        """Decode a batch. `sizes` has each image's own size, and its size within the input."""
         offsets, logits = (to_cpu(y.array) for y in outputs)
         anchors = default_boxes(self).astype(np.float32)
         decoded, results = decoding.decode(anchors, offsets * offset_scale(self)), []
@@ -93,7 +93,7 @@ class SSDPrediction(DetectorModel, ssd.SSD):
 
 
 def frame_of(model: ssd.SSD) -> Size:
-    """The height and width of the network's input."""
+    """Return the height and width of the network's input."""
     height, width = np.broadcast_to(model.insize, 2).tolist()
     return height, width
 
@@ -120,7 +120,7 @@ class _OnVGG16(SSDPrediction):
 
     def _from_timm(self, source: str | Path) -> Arrays:
         layers = timm.read_vgg16(source, self.mean)
-        # As in the SSD paper: every fourth unit, and every third tap of fc6.
+        # As in the SSD paper, keep every fourth unit, and every third tap of fc6.
         (fc6, fc6_bias), (fc7, fc7_bias) = layers.pop("fc6"), layers.pop("fc7")
         layers["conv6"] = fc6[::4, :, ::3, ::3], fc6_bias[::4]
         layers["conv7"] = fc7[::4, ::4], fc7_bias[::4]
@@ -128,15 +128,15 @@ class _OnVGG16(SSDPrediction):
 
 
 class SSD300(_OnVGG16, ssd.SSD300):
-    """ChainerCV's SSD300. `pretrained`: imagenet, voc0712, timm's VGG16 or a file."""
+    """ChainerCV's SSD300. `pretrained` is imagenet, voc0712, timm's VGG16 or a file."""
 
 
 class SSD512(_OnVGG16, ssd.SSD512):
-    """ChainerCV's SSD512. `pretrained`: imagenet, voc0712, timm's VGG16 or a file."""
+    """ChainerCV's SSD512. `pretrained` is imagenet, voc0712, timm's VGG16 or a file."""
 
 
 class SSD(SSDPrediction):
-    """SSD on a backbone's maps from `min_stride` on, and on added ones down to a 2x2 grid.
+    """Predicts from a backbone's maps from `min_stride` on, and from added ones down to 2x2.
 
     `insize` is a side, or a height and a width. An image is stretched to it or, with `keep_aspect`,
     fitted inside and padded.
@@ -223,7 +223,7 @@ class _Extractor(chainer.Chain):
             self.pyramid = TopDown(strides, widths, pyramid_channels) if pyramid_channels else None
             self.extra = chainer.ChainList()
         self._widths = [pyramid_channels or width for width in widths]
-        # Pairs, where ChainerCV's square networks have sides.
+        # These are pairs, whereas ChainerCV's square networks have single numbers.
         self.grids: Any = map_sizes(backbone, frame)[self._first_map :]
         init = chainer.initializers.HeNormal()
         while max(self.grids[-1]) > 2:
@@ -234,7 +234,7 @@ class _Extractor(chainer.Chain):
             self.grids.append(((height + 1) // 2, (width + 1) // 2))
 
     def shape_extra_layers(self) -> list[Array]:
-        """Returns a map of one cell for each level, which is enough to shape lazy parameters."""
+        """Return a map of one cell for each level, which is enough to shape lazy parameters."""
         maps = [self.xp.zeros((1, width, 1, 1), np.float32) for width in self._widths]
         for layer in self.extra:
             maps.append(layer(maps[-1]).array)

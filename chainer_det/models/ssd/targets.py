@@ -1,4 +1,4 @@
-"""What SSD should predict for an image. Runs in the loader's workers."""
+"""Computes what SSD should predict for an image. It runs in the loader's workers."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -30,7 +30,7 @@ _INTERPOLATIONS = (
 
 
 class SSDEncoder:
-    """A scene to uint8 pixels, and each anchor's offsets and label (0: background)."""
+    """Turns a scene into uint8 pixels, and each anchor's offsets and label. 0 is the background."""
 
     def __init__(
         self,
@@ -72,7 +72,9 @@ class SSDEncoder:
 
 
 def match_adaptively(anchors: Array, levels: Sequence[tuple[int, int]], bbox: Array) -> Array:
-    """Each anchor's box, or -1. `levels` gives each map's number of cells and anchors a cell.
+    """Return the index of each anchor's box, or -1, as ATSS matches (Zhang et al., 2020).
+
+    `levels` gives each map's number of cells, and its number of anchors in a cell.
 
     A box's candidates are the anchors of the nearest cells on every map. Those centred in the box
     match if their IoU is a standard deviation above the mean. Every box also gets its best anchor.

@@ -1,1 +1,1 @@
-"""Reading, writing and importing weights."""
+"""Reads, writes and imports weights."""

@@ -13,16 +13,16 @@ from chainer_det.models.weights.layout import CHAIN_PREFIXES, WeightLayout
 from chainer_det.models.weights.npz import Arrays, arrays_of
 from chainer_det.structures.boxes import Array
 
-# Where the model may lie in a file: alone, in a train chain, or in a trainer's snapshot.
+# A file may hold the model alone, in a train chain, or in a trainer's snapshot.
 _WRAPPERS = [trainer + chain for trainer in ("", "updater/model:main/") for chain in CHAIN_PREFIXES]
-# Where a file's classifier may lie in the model.
+# A classifier's arrays may belong under any of these names in a detector.
 _TRUNKS = ("", "extractor/", "extractor/base/")
 
 
 @dataclass
 class Fit:
     loaded: list[str] = field(default_factory=list)
-    by_class: list[str] = field(default_factory=list)  # Loaded for the classes in common.
+    by_class: list[str] = field(default_factory=list)  # Only common classes' rows were loaded.
     common_classes: list[str] = field(default_factory=list)
     misshapen: dict[str, str] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ def load_what_fits(
     their_names: Sequence[str] | None = None,
     our_names: Sequence[str] | None = None,
 ) -> Fit:
-    """With both lists of class names, the heads' rows are matched by name."""
+    """Load the arrays that fit. Given both lists of classes, match the heads' rows by name."""
     ours, fit = arrays_of(model), Fit()
     theirs = _in_our_terms(arrays, ours)
     their_names, our_names = list(their_names or ()), list(our_names or ())
@@ -94,7 +94,7 @@ def load_whole(model: chainer.Link, arrays: Mapping[str, Array]) -> None:
 
 
 def shape_lazy_arrays(model: chainer.Link, arrays: Mapping[str, Array]) -> None:
-    """Parameters and statistics that have no shape yet take the file's."""
+    """Give the file's shapes to the parameters and statistics that have none yet."""
     serializer = chainer.serializers.DictionarySerializer()
     model.serialize(serializer)
     lazy = serializer.target.keys() - arrays_of(model).keys()
@@ -118,7 +118,7 @@ def _in_our_terms(arrays: Mapping[str, Array], ours: Arrays) -> Arrays:
 
 
 def _labels_in_common(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, int]:
-    """Our label to theirs. The exact spelling comes first."""
+    """Map our labels to theirs. An exact spelling wins over a similar one."""
     exact = {name: label for label, name in enumerate(theirs)}
     # A class that has its exact match is not also another spelling's.
     loose = {name_key(name): label for name, label in exact.items() if name not in ours}
@@ -127,7 +127,10 @@ def _labels_in_common(theirs: Sequence[str], ours: Sequence[str]) -> dict[int, i
 
 
 def _require_filters(ours: Arrays, chosen: Collection[str], layout: WeightLayout, fit: Fit) -> None:
-    """A bias of another network may fit by chance, and the run would start from scratch."""
+    """Refuse a file in which no filter fits.
+
+    A bias of another network may fit by chance, and the run would then start from scratch.
+    """
     filters = [name for name, array in ours.items() if array.ndim > 1]
     backbone = [name for name in filters if name.startswith(layout.backbone)]
     if backbone and not any(name in chosen for name in backbone):
@@ -139,7 +142,7 @@ def _require_filters(ours: Arrays, chosen: Collection[str], layout: WeightLayout
 def _require_same_positions(
     theirs: Sequence[str], ours: Sequence[str], labels: Mapping[int, int]
 ) -> None:
-    """For a model that does not say which arrays have a row for each class."""
+    """Refuse classes that have moved, if the model does not say which rows belong to a class."""
     if moved := [ours[label] for label, their_label in labels.items() if label != their_label]:
         raise UserError(
             f"its classes are {listing(theirs, 20)}, and the data's are {listing(ours, 20)}. "

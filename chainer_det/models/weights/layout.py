@@ -1,4 +1,4 @@
-"""What a model says about its arrays, so that another model's weights can be loaded into it."""
+"""Describes a model's arrays, so that another model's weights can be loaded into it."""
 
 import re
 from collections.abc import Mapping
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from chainer_det.structures.boxes import Array
 
-# The names under which train chains, ours and ChainerCV's, hold their model.
+# Train chains, ours and ChainerCV's, hold their model under these names.
 CHAIN_PREFIXES = ("", "model/", "predictor/", "faster_rcnn/")
 
 
 @dataclass(frozen=True)
 class ClassRows:
-    """Arrays whose first axis has an equal part for each class."""
+    """Names the arrays whose first axis has an equal part for each class."""
 
     pattern: str  # A regular expression for their names.
     n_leading: int = 1  # Parts before the first class's, such as the background's.
@@ -21,9 +21,9 @@ class ClassRows:
     def merge(
         self, ours: Array, theirs: Array, n_ours: int, n_theirs: int, labels: Mapping[int, int]
     ) -> Array | None:
-        """`ours` with their leading parts, and their rows of the classes in `labels`.
+        """Return `ours` with the leading parts and the classes in `labels` taken from `theirs`.
 
-        `labels` maps our label to theirs. Returns None if the shapes differ in another way.
+        `labels` maps our label to theirs. The result is None if the shapes differ in another way.
         """
         leading = list(range(self.n_leading))
         n_ours, n_theirs = n_ours + self.n_leading, n_theirs + self.n_leading
@@ -41,7 +41,7 @@ class ClassRows:
 
 @dataclass(frozen=True)
 class WeightLayout:
-    backbone: tuple[str, ...] = ()  # How the names of its arrays start.
+    backbone: tuple[str, ...] = ()  # The names of the backbone's arrays start with these.
     class_rows: tuple[ClassRows, ...] = ()
 
     def class_rows_of(self, name: str) -> ClassRows | None:

@@ -1,4 +1,4 @@
-"""NPZ files, as `chainer.serializers.load_npz` reads them, written atomically and without pickle.
+"""Reads and writes NPZ files for `chainer.serializers.load_npz`, atomically and without pickle.
 
 Our own metadata go into the ZIP comment, and a larger attachment between the last array and the
 ZIP directory. NumPy sees neither.
@@ -22,16 +22,16 @@ Arrays = dict[str, np.ndarray]
 
 
 class DamagedFile(UserError):
-    """Cut short, corrupted, or not an NPZ file at all."""
+    """The file is cut short, corrupted, or not an NPZ file at all."""
 
 
 def is_npz(path: Path) -> bool:
-    """Snapshots and Darknet's files have no fixed suffix, as in `darknet53.conv.74`."""
+    """Tell by the content too, since snapshots and Darknet's files have no fixed suffix."""
     return path.suffix == ".npz" or first_bytes(path).startswith(b"PK")
 
 
 def arrays_of(thing: chainer.Link | chainer.training.Trainer) -> Arrays:
-    """What `thing.serialize` stores, less None. On the CPU these are the live arrays."""
+    """Return what `thing.serialize` stores, except None. On the CPU these are the live arrays."""
     serializer = chainer.serializers.DictionarySerializer()
     thing.serialize(serializer)
     arrays = {key: np.asarray(value) for key, value in serializer.target.items()}
@@ -50,14 +50,14 @@ def write_npz(
         for key, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-        if attachment:  # Counted from the directory, which starts where it ends.
+        if attachment:  # A reader finds it by counting back from the ZIP directory.
             metadata = {**metadata, "attachment": [len(attachment), zlib.crc32(attachment)]}
             archive.start_dir += file.write(attachment)
         archive.comment = json.dumps(metadata).encode()
 
 
 def read_npz(path: Path) -> Arrays:
-    """Every array but the pickled ones, which are never loaded."""
+    """Read every array except the pickled ones, which are never loaded."""
     arrays = {}
     with _opened(path) as archive:
         for name in archive.namelist():
@@ -82,7 +82,7 @@ def _is_pickled(member: IO[bytes]) -> bool:
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Empty for a file that another program wrote."""
+    """Return our metadata, which is empty for a file that another program wrote."""
     with _opened(path) as archive:
         metadata = json.loads(archive.comment) if archive.comment.startswith(b"{") else {}
     return metadata

@@ -1,4 +1,4 @@
-"""What `pretrained` means for each model: a name, a Hugging Face repository or a file."""
+"""Loads `pretrained` for ChainerCV's models: a name, a Hugging Face repository or a file."""
 
 import contextlib
 import http.client
@@ -18,7 +18,7 @@ from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
 from chainer_det.models.weights.npz import Arrays, read_metadata, read_npz
 
-DOWNLOAD_TIMEOUT = 30  # Seconds without an answer or a byte.
+DOWNLOAD_TIMEOUT = 30  # A download fails after this many seconds of silence.
 _CLASS_NAMES = {
     "voc07": chainercv.datasets.voc_bbox_label_names,
     "voc0712": chainercv.datasets.voc_bbox_label_names,
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def require_source(source: str | Path, names: Sequence[str]) -> None:
-    """Refuse a `pretrained` that is no name, repository or file. Downloads nothing."""
+    """Refuse a `pretrained` that is not a name, a repository or a file, without downloading it."""
     if source not in names and not timm.is_hub_name(source) and not Path(source).is_file():
         raise UserError(
             f"pretrained: {source} is not a file or a known name{suggest(source, names)}"
@@ -44,7 +44,7 @@ def load_chainercv_model(
     from_timm: Callable[[str | Path], Arrays] | None = None,
     label_names: Sequence[str] | None = None,
 ) -> None:
-    """For the models that ChainerCV publishes weights for. The whole backbone must load."""
+    """Load weights into a model that ChainerCV publishes. The whole backbone must fit."""
     their_names = _CLASS_NAMES.get(str(source))
     if from_timm and timm.is_timm(source):
         arrays = from_timm(source)
@@ -64,7 +64,7 @@ def load_chainercv_model(
 
 
 def urls_of(*tables: Mapping[str, Mapping[str, object]]) -> dict[str, str]:
-    """The addresses in ChainerCV's `_models` tables."""
+    """Return the addresses in ChainerCV's `_models` tables."""
     return {name: str(entry["url"]) for table in tables for name, entry in table.items()}
 
 

@@ -1,4 +1,4 @@
-"""Published weights as safetensors files, on Hugging Face or on disk."""
+"""Reads published weights from safetensors files, on Hugging Face or on disk."""
 
 import hashlib
 import os
@@ -49,7 +49,7 @@ Colour = tuple[float, float, float]
 
 
 class _Config(msgspec.Struct):
-    """Any of `_CONFIGS`. timm's older ones have the statistics at the top level."""
+    """Holds any file of `_CONFIGS`. timm's older ones have the statistics at the top level."""
 
     mean: Colour | None = None
     std: Colour | None = None
@@ -79,13 +79,13 @@ def read_timm(source: str | Path) -> Arrays:
 
 
 def read_normalisation(source: str | Path) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and deviation, from 0 to 255, of the images that the weights were trained on."""
+    """Return the mean and deviation, from 0 to 255, of the images that the weights trained on."""
     mean, std = 255 * np.array(_statistics(source), np.float32)[..., None, None]
     return mean, std
 
 
 def read_vgg16(source: str | Path, mean: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Filters and biases by ChainerCV's layer names, for inputs that are 0 to 255 less `mean`.
+    """Return filters and biases by ChainerCV's layer names, for inputs of 0 to 255 less `mean`.
 
     fc6 and fc7 come as 7x7 and 1x1 convolutions.
     """
@@ -108,7 +108,7 @@ def read_vgg16(source: str | Path, mean: np.ndarray) -> dict[str, tuple[np.ndarr
 
 
 def _statistics(source: str | Path) -> tuple[Colour, Colour]:
-    """Read them from the repository's config, or from the one beside a file."""
+    """Read the mean and deviation from the repository's config, or from the one beside a file."""
     on_hub = is_hub_name(source)
     if not on_hub and _sha256(Path(source)) in (digest for _, digest in PINNED.values()):
         return _IMAGENET
@@ -168,7 +168,7 @@ def _through_cache(repository: str, name: str, revision: str) -> Path:
 
 
 def _is_intact(blob: Path) -> bool:
-    """The cache names a large file by its SHA-256, and a small one as Git does."""
+    """Check a cached file against its name: a large file's SHA-256, or a small file's Git hash."""
     if re.fullmatch("[0-9a-f]{40}", blob.name):
         content = blob.read_bytes()
         return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest() == blob.name

@@ -17,16 +17,16 @@ from chainer_det.models.weights.fitting import assign
 from chainer_det.models.yolo.slots import FIRST_CLASS
 from chainer_det.structures.boxes import Array
 
-_DARKNET_EPS = 1e-5  # Of batch norm, in the GPU code that the published files were trained with.
+_DARKNET_EPS = 1e-5  # The published files were trained with this epsilon in batch norm.
 _OF_UNIT = ("bn/beta", "bn/gamma", "bn/avg_mean", "bn/avg_var", "conv/W")
 
 logger = logging.getLogger(__name__)
 
 
 class _Layer(NamedTuple):
-    name: str  # Ends with a slash.
+    name: str  # It ends with a slash.
     link: Conv2DBNActiv | L.Convolution2D
-    shapes: dict[str, tuple[int, ...]]  # Of its arrays, in the file's order.
+    shapes: dict[str, tuple[int, ...]]  # Its arrays come in the file's order.
 
     @property
     def n_values(self) -> int:
@@ -34,7 +34,7 @@ class _Layer(NamedTuple):
 
 
 def check(path: Path, model: DetectorModel, parts: Sequence[chainer.Link]) -> list[_Layer]:
-    """The layers that the file holds: all of `parts`, or those of the model's backbone."""
+    """Return the layers that the file holds: all of `parts`, or those of the model's backbone."""
     layers = _layers(model, parts)
     backbone = [layer for layer in layers if layer.name.startswith(model.weight_layout.backbone)]
     header, size = _header_size(path), path.stat().st_size
@@ -62,7 +62,7 @@ def check(path: Path, model: DetectorModel, parts: Sequence[chainer.Link]) -> li
 
 
 def load(path: Path, model: DetectorModel, parts: Sequence[chainer.Link]) -> None:
-    """A file that is refused leaves the model as it was."""
+    """Load the file. If it is refused, the model stays as it was."""
     layers = check(path, model, parts)
     arrays: dict[str, Array] = {}
     with path.open("rb") as file:
@@ -100,12 +100,16 @@ def _layers(model: chainer.Link, parts: Sequence[chainer.Link]) -> list[_Layer]:
 
 
 def _header_size(path: Path) -> int:
-    """Three version numbers, and the count of images seen, which has 64 bits from version 0.2."""
+    """Return the header's size in bytes.
+
+    It holds three version numbers and the count of images seen, which has 64 bits from version 0.2
+    on.
+    """
     major, minor = np.frombuffer(first_bytes(path).ljust(8, b"\0"), "<i4").tolist()
     return 20 if 10 * major + minor >= 2 and max(major, minor) < 1000 else 16
 
 
 def _y_before_x(array: Array, n_classes: int) -> Array:
-    """An output layer's rows, from Darknet's x, y, w, h to ChainerCV's y, x, h, w."""
+    """Reorder an output layer's rows, from Darknet's x, y, w, h to ChainerCV's y, x, h, w."""
     order = [1, 0, 3, 2, *range(4, FIRST_CLASS + n_classes)]
     return array.reshape(-1, len(order), array[0].size)[:, order].reshape(array.shape)

@@ -1,4 +1,4 @@
-"""YOLO's `detect` as an ONNX graph."""
+"""Builds YOLO's `detect` as an ONNX graph."""
 
 import numpy as np
 

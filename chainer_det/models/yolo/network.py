@@ -1,4 +1,4 @@
-"""ChainerCV's YOLOv2 and YOLOv3 at any input size, and YOLOv3's heads on another backbone."""
+"""Defines ChainerCV's YOLOv2 and YOLOv3 at any input size, and YOLOv3 on other backbones."""
 
 import abc
 import math
@@ -44,16 +44,16 @@ V2_ANCHORS = tuple((32 * height, 32 * width) for height, width in yolo.YOLOv2._a
 V3_ANCHORS = tuple(anchor for level in reversed(yolo.YOLOv3._anchors) for anchor in level)
 COARSEST_STRIDE = 32
 _V3_STRIDES = (8, 16, 32)
-_FIRST_OBJECTNESS = 0.01  # On a backbone of ours, so that the background does not swamp the loss.
+_FIRST_OBJECTNESS = 0.01  # A low start keeps the background from swamping the loss.
 
 
 def frame_with_side(frame: Size, side: int) -> Size:
-    """The frame of about the same shape whose longer side is `side`."""
+    """Return the frame of about the same shape whose longer side is `side`."""
     return round_up(fit_inside(frame, (side, side)), COARSEST_STRIDE)
 
 
 def letterbox(image: Array, frame: Size) -> tuple[Array, Array]:
-    """The frame around an HWC image that fits into it, and what that adds to the image's boxes."""
+    """Centre an HWC image in a grey frame, as Darknet does. Also return the shift of its boxes."""
     margin = np.subtract(frame, image.shape[:2])
     (top, left), (bottom, right) = (margin // 2).tolist(), (margin - margin // 2).tolist()
     framed = cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=GREY)
@@ -64,7 +64,7 @@ class YOLO(DetectorModel):
     """Calling it gives ChainerCV's locations, objectness and class logits."""
 
     mean = np.zeros((3, 1, 1), np.float32)
-    input_scale = 1 / 255  # Applied after the mean is subtracted.
+    input_scale = 1 / 255  # This applies after the mean is subtracted.
     exclusive_classes: bool  # Whether classes get a softmax, and not each a sigmoid.
     lowest_score = 0.005
     max_detections: int
@@ -98,11 +98,11 @@ class YOLO(DetectorModel):
 
     @abc.abstractmethod
     def _maps(self, x: Variable) -> list[Variable]:
-        """The output layers' results, in the order of `levels`."""
+        """Return the output layers' results, in the order of `levels`."""
 
     @abc.abstractmethod
     def _in_darknet_order(self) -> list[chainer.Link]:
-        """The parts of the network, as Darknet's configuration lists them."""
+        """Return the parts of the network, as Darknet's configuration lists them."""
 
     def _finish(self, backbone: Iterable[str], pretrained: str | Path | None) -> None:
         self.weight_layout = WeightLayout(tuple(backbone), CLASS_ROWS)
@@ -143,14 +143,14 @@ class YOLO(DetectorModel):
         return slots_for(frame, self.levels)
 
     def batch_of(self, framed: Sequence[Array]) -> Array:
-        """The network's input for letterboxed HWC images."""
+        """Return the network's input for letterboxed HWC images."""
         x = stack_images(framed, self.mean, self.device)
         with chainer.using_device(self.device):
             x *= np.float32(self.input_scale)
         return x
 
     def outputs(self, x: Variable) -> Variable:
-        """A row for each image and slot. The input's sides are multiples of 32."""
+        """Return a row for each image and slot. The input's sides are multiples of 32."""
         shape = (len(x), -1, FIRST_CLASS + self.n_fg_class)
         return F.concat([h.transpose(0, 2, 3, 1).reshape(shape) for h in self._maps(x)])
 
@@ -184,7 +184,7 @@ class YOLO(DetectorModel):
 
 
 class YOLOv2(YOLO):
-    """ChainerCV's YOLOv2. `pretrained`: voc0712, an .npz file or Darknet's weights.
+    """ChainerCV's YOLOv2. `pretrained` is voc0712, an .npz file or Darknet's weights.
 
     An image is letterboxed into `insize`: a side, or a height and a width, rounded up to multiples
     of 32. `anchors` are heights and widths in input pixels. With `vote_thresh`, the candidates that
@@ -291,7 +291,7 @@ def _unit(n_out: int, ksize: int) -> Conv2DBNActiv:
 
 
 class _Extractor(chainer.Chain):
-    """What `Darknet53Extractor` adds to Darknet-53, on another backbone. Coarsest map first."""
+    """Puts the layers of `Darknet53Extractor` on another backbone. The coarsest map comes first."""
 
     def __init__(self, backbone: chainer.Link, widths: Sequence[int], depth: int) -> None:
         super().__init__()

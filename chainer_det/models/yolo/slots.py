@@ -8,7 +8,7 @@ import numpy as np
 from chainer_det.models.decoding import sigmoid
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
 
-OBJECTNESS = 4  # Its column. The box comes before it, and the classes after.
+OBJECTNESS = 4  # The box comes before this column, and the classes after it.
 FIRST_CLASS = 5
 
 
@@ -22,13 +22,14 @@ class Level(NamedTuple):
 class Matches(NamedTuple):
     """The slots of an image that have to find a box."""
 
-    slot: Array  # (M,), each once.
+    slot: Array  # (M,): no slot appears twice.
     box: Array  # (M,): which box each has to find.
-    claims: tuple[Array, Array]  # Positions in `slot` and boxes, with those that lost their slot.
+    # Each claim pairs a position in `slot` with a box. Boxes that lost their slot are included.
+    claims: tuple[Array, Array]
 
 
 class Slots:
-    """All slots for an input of the size `frame`, in the order of the network's outputs."""
+    """Lists all slots for an input of the size `frame`, in the order of the network's outputs."""
 
     def __init__(self, frame: Size, levels: tuple[Level, ...]) -> None:
         self.frame, self._levels = frame, levels
@@ -42,13 +43,13 @@ class Slots:
         self._level_starts = np.cumsum([0, *map(len, tables)])
 
     def decode(self, outputs: Array) -> Array:
-        """Each slot's box. Leading axes broadcast."""
+        """Return each slot's box. Leading axes broadcast."""
         centre = (self.cell + sigmoid(outputs[..., :2])) * self.stride
         half = self.anchor * np.exp(np.minimum(outputs[..., 2:4], MAX_LOG_SCALE)) / 2
         return np.concatenate([centre - half, centre + half], axis=-1)
 
     def encode(self, slot: Array, bbox: Array) -> Array:
-        """The centre's offset within the cell, and the logarithm of the size in anchors."""
+        """Return the centre's offset within the cell, and the logarithm of the size in anchors."""
         offset = (bbox[:, :2] + bbox[:, 2:]) / 2 / self.stride[slot] - self.cell[slot]
         return np.hstack([offset, np.log((bbox[:, 2:] - bbox[:, :2]) / self.anchor[slot])])
 
@@ -73,7 +74,7 @@ class Slots:
         return Matches(slot, box[winner], (position, box))
 
     def _at_centres(self, bbox: Array) -> Array:
-        """For each box and each anchor, the slot in the cell that holds the box's centre."""
+        """Return, for each box and anchor, the slot in the cell that holds the box's centre."""
         centre, slots = (bbox[:, :2] + bbox[:, 2:]) / 2, []
         for start, (stride, anchors) in zip(self._level_starts, self._levels):
             grid = np.floor_divide(self.frame, stride)

@@ -1,1 +1,1 @@
-"""The log, and what shows or copies it."""
+"""Writes the log, shows it, and copies it to experiment trackers."""

@@ -1,4 +1,4 @@
-"""The run's log."""
+"""Writes the run's log."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ from chainer_det.training.update.updater import StandardUpdater
 
 LogEntry = dict[str, Any]
 
-# Only replacing the file keeps it valid for its readers, so a long log is written less often.
+# The whole file is replaced each time, to keep it valid JSON. So a long log is written less often.
 ALWAYS_WRITTEN_ENTRIES = 500
 WRITING_SHARE = 0.002
 
@@ -37,7 +37,7 @@ class LogReport(chainer.training.extensions.LogReport):
     scores and `lr` among them, are as last reported. `keys` limits what is logged.
     """
 
-    priority = chainer.training.PRIORITY_READER + 10  # Before the extensions that read the log.
+    priority = chainer.training.PRIORITY_READER + 10  # It runs before the log's readers.
 
     def __init__(
         self,
@@ -51,12 +51,12 @@ class LogReport(chainer.training.extensions.LogReport):
         # Each entry is encoded once for the file, and compressed once for snapshots.
         self._lines: list[bytes] = []
         self._saved = GrowingText()
-        self._path: Path | None = None  # Set while the file lacks entries.
+        self._path: Path | None = None  # This is set while the file lacks entries.
         self._throttle = Throttle(WRITING_SHARE)
         self._sums: dict[str, list[float]] = {}
         self._latest: dict[str, float] = {}
-        # What the run logged only because it ended. A snapshot leaves it out, so that a run that
-        # is extended logs just what an unbroken one would.
+        # This entry was logged only because the run ended. A snapshot leaves it out, so that an
+        # extended run logs just what an unbroken one would.
         self._closing: LogEntry | None = None
         self._speed_since = (0, 0.0, 0.0)
 
@@ -161,7 +161,7 @@ def find_log(trainer: Trainer) -> LogReport:
 
 
 def _speed_counters(trainer: Trainer) -> tuple[int, float, float]:
-    """Images trained on, seconds spent in updates, and seconds of those spent waiting for data."""
+    """Return the images trained on, the seconds in updates, and the seconds waited for data."""
     updater, loader = trainer.updater, trainer.updater.get_iterator("main")
     busy = updater.seconds_busy if isinstance(updater, StandardUpdater) else time.perf_counter()
     return loader.order.position(loader.iteration), busy, loader.seconds_waited

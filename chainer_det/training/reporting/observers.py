@@ -1,4 +1,4 @@
-"""Extensions that look inside the model and the optimizer."""
+"""Defines extensions that report values from inside the model and the optimizer."""
 
 import functools
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def observe_lr(optimizer: chainer.Optimizer, observation_key: str = "lr") -> Ext
 class ParameterStatistics(chainer.training.Extension):
     """Reports Chainer's statistics of weights and gradients, as they are when the trigger fires.
 
-    `links` are dotted paths below the model; by default the whole of it.
+    `links` are dotted paths below the model. By default, the whole model is reported.
     """
 
     trigger = (1, "epoch")
@@ -54,7 +54,7 @@ class ParameterStatistics(chainer.training.Extension):
         skip_nan_params: bool = False,
     ) -> None:
         found = [_link_at(model, path) for path in links] or [model]
-        # Chainer's own fails on frozen parameters, and a resume loses its running means.
+        # Chainer's extension fails on frozen parameters, and a resume loses its running means.
         with_grads = [
             SimpleNamespace(name=link.name, namedparams=functools.partial(_with_grads, link))
             for link in found

@@ -1,4 +1,4 @@
-"""Showing a run's progress: a table, a bar and plots. None has state to save."""
+"""Shows a run's progress as a table, a bar and plots. None of them has state to save."""
 
 import math
 import sys
@@ -20,7 +20,7 @@ from chainer_det.training.reporting.log_report import find_log
 from chainer_det.training.timing.timeline import Timeline
 
 RECENT_SECONDS = 60  # The ETA follows the speed over this time.
-PLOTTED_STRETCHES = 700  # One for each column of pixels.
+PLOTTED_STRETCHES = 700  # A plot has about this many columns of pixels.
 
 
 class PrintReport(chainer.training.Extension):
@@ -50,7 +50,7 @@ class PrintReport(chainer.training.Extension):
 
 
 class ProgressBar(chainer.training.Extension):
-    """One self-updating line on a terminal. In a batch log, a plain line every half minute."""
+    """Shows a bar on a terminal. In a batch job's log, it prints a line every half minute."""
 
     priority = chainer.training.PRIORITY_READER - 10
 
@@ -145,7 +145,7 @@ class PlotReport(chainer.training.Extension):
 
 
 def _outline(flat_points: Sequence[float]) -> list[tuple[float, float]]:
-    """A long curve looks the same with only the lowest and highest point of each short stretch."""
+    """Thin out a long curve, keeping the lowest and highest point of each short stretch."""
     points = np.array(flat_points).reshape(-1, 2)
     if (length := len(points) // PLOTTED_STRETCHES) > 2:
         starts = np.arange(0, len(points) - length + 1, length)

@@ -1,4 +1,4 @@
-"""What is printed before and after a training."""
+"""Runs a training, and prints its plan before and its outcome after."""
 
 import shlex
 import signal
@@ -94,7 +94,7 @@ def outcome(trainer: Trainer) -> str:
 
 
 def run_and_report(trainer: Trainer) -> int:
-    """Train, and say how it went. Returns the signal that cut the run short, or 0."""
+    """Train, and print the outcome. Return the signal that cut the run short, or 0."""
     stop, is_main = trainer.stop_trigger, launched_as()[0] == 0
     was_finished = stop(trainer)
     with stop.request.listening():

@@ -1,4 +1,4 @@
-"""Extensions that copy the log to experiment trackers."""
+"""Copies the log to experiment trackers."""
 
 import contextlib
 import datetime
@@ -62,7 +62,7 @@ class TensorBoard(chainer.training.Extension):
 
         if trainer.stop_trigger(trainer):
             return
-        # Absolute, or the library would take `s3:...` for an address.
+        # The path is absolute, or the library would take `s3:...` for an address.
         self._folder = Path(trainer.out, self._logdir).absolute()
         iteration = trainer.updater.iteration
         # A new folder gets the whole log. In an old one, steps after the snapshot are dropped.
@@ -70,7 +70,7 @@ class TensorBoard(chainer.training.Extension):
         self._n_written = len(find_log(trainer).log) if resumed else 0
         with _writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-            # Not SummaryWriter: its thread dies of a failed write, and training then hangs.
+            # SummaryWriter's thread would die of a failed write, and training would then hang.
             self._writer = EventsWriter(str(self._folder / "events"), f".{iteration}")
             start = SessionLog(status=SessionLog.START)
             self._writer.write_event(
@@ -123,7 +123,7 @@ class Sacred(chainer.training.Extension):
     ) -> None:
         self._sacred = import_extra("sacred", "sacred")
         self._run, self._experiment = run, experiment
-        self._observer = cast("RunObserver", observer)  # By default, made once training starts.
+        self._observer = cast("RunObserver", observer)  # `_start` makes the default one.
         self._n_written, self._running = 0, False
         self._throttle = Throttle(WRITING_SHARE)  # The file observer rewrites all metrics.
 

@@ -49,7 +49,10 @@ def digests_of_scored_data(config: JSONObject, splits: Splits) -> dict[str, str]
 def forget_outdated(
     trainer: Trainer, old: JSONObject, new: JSONObject, nodes: Mapping[str, Component]
 ) -> None:
-    """`old` and `new` are the `experiment` of the snapshot and of this run."""
+    """Reset each best score whose evaluator or data has changed.
+
+    `old` and `new` are the `experiment` of the snapshot and of this run.
+    """
     notices = []
     for watcher in watchers_of(trainer):
         best = watcher.best
@@ -77,7 +80,7 @@ def _split_of(node: Mapping[str, object]) -> str:
 
 
 def digest_of(dataset: Sized) -> str:
-    """Of the images' names and boxes, but not of their folder, which may move."""
+    """Hash the images' names and boxes, but not their folder, which may move."""
     if not isinstance(dataset, DetectionDataset):
         return f"{len(dataset)} examples"
     digests = []
@@ -116,7 +119,10 @@ def _data_changed(split: str, old: JSONObject, new: JSONObject) -> bool:
 
 
 def _differs_in_old_keys(old: object, new: object) -> bool:
-    """Later releases add resolved reading rules to a dataset's config. Those are not edits."""
+    """Compare only the keys that `old` has.
+
+    Later releases add reading rules to a dataset's config, and those are not the user's edits.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         return any(_differs_in_old_keys(value, new.get(key)) for key, value in old.items())
     if isinstance(old, list) and isinstance(new, list):

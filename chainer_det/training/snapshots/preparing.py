@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def output_templates(trainer: Trainer) -> list[str]:
-    """The names of the files that the built-in extensions will write."""
+    """Return the names of the files that the built-in extensions will write."""
     writers = extensions_of(trainer, WritesFiles)  # type: ignore[type-abstract]
     return sorted({name for writer in writers for name in writer.output_templates})
 
@@ -43,7 +43,7 @@ def prepare_folder(
     folder = run.path
     is_run = (folder / INFO).exists()
     continues = saved is not None and saved.run_id == run.id
-    if continues and not is_run:  # Another trainer's folder.
+    if continues and not is_run:  # Another trainer wrote this folder.
         files = _files_of_history(trainer)
     else:
         files = []
@@ -72,7 +72,7 @@ def prepare_folder(
     if aside := run.set_aside(files):
         names = listing((file.relative_to(folder) for file in files), 12)
         logger.info(f"Going on from iteration {saved.iteration}, so {names} moved to {aside}.")
-    if later and not is_inside:  # Or a kill would leave the folder without a snapshot.
+    if later and not is_inside:  # A kill must not leave the folder without a snapshot.
         copy_file(saved.path, folder / saved.path.name)
 
 
@@ -107,14 +107,14 @@ def _changed_copies(folder: Path, sources: Mapping[str, Path]) -> list[Path]:
 
 
 def _is_in_folder(saved: Saved, folder: Path) -> bool:
-    """Whether the snapshot, or a copy of it, is among the folder's own."""
+    """Return whether the snapshot, or a copy of it, is among the folder's own."""
     return saved.path.parent.samefile(folder) or any(
         filecmp.cmp(file, saved.path, shallow=False) for file in snapshot_files.catalogue(folder)
     )
 
 
 def _files_of_history(trainer: Trainer) -> list[Path]:
-    """The files that sum up the whole run so far. Training writes them anew."""
+    """Return the files that sum up the whole run so far. Training writes them anew."""
     folder = Path(trainer.out)
     templates = [LAST_WEIGHTS, BEST_WEIGHTS, *output_templates(trainer)]
     if (folder / INFO).exists():
@@ -130,7 +130,7 @@ def _files_of_history(trainer: Trainer) -> list[Path]:
 
 
 def _is_archive(file: Path, trainer: Trainer) -> bool:
-    """Snapshots and saved weights belong to one iteration each, and are sorted out by that."""
+    """Return whether the file is a snapshot or saved weights, and so belongs to one iteration."""
     templates = [e.filename for e in extensions_of(trainer, Snapshot)]
     named_so = any(fields_in(file.name, template) is not None for template in templates)
     return named_so or bool(snapshot_files.metadata_of(file))
@@ -139,7 +139,7 @@ def _is_archive(file: Path, trainer: Trainer) -> bool:
 def _snapshot_objects(
     trainer: Trainer, saved: Saved | None, steps_back: bool = False
 ) -> list[Path]:
-    """The files of `snapshot_object` that were written after `saved`, or else all of them."""
+    """Return the files of `snapshot_object` that are later than `saved`, or all if that is None."""
     folder, updater = Path(trainer.out), trainer.updater
     templates = [e.filename for e in extensions_of(trainer, SnapshotObject)]
     if (folder / INFO).exists():
@@ -162,7 +162,7 @@ def _snapshot_objects(
 
 
 def _outdated_best(trainer: Trainer) -> list[Path]:
-    """`best.npz`, if it holds other weights than those that now count as the best."""
+    """Return `best.npz`, if it holds other weights than those that now count as the best."""
     path, keepers = Path(trainer.out, BEST_WEIGHTS), extensions_of(trainer, BestModel)
     if not keepers or not path.is_file():
         return []

@@ -1,4 +1,4 @@
-"""Choosing the run folder and the snapshot, and carrying a snapshot's state into a trainer."""
+"""Chooses the run folder and the snapshot, and loads the snapshot into a trainer."""
 
 import logging
 from collections.abc import Sequence
@@ -133,7 +133,10 @@ def restore(trainer: Trainer, saved: Saved, config: JSONObject) -> None:
 def _restore_extensions(
     trainer: Trainer, state: chainer.Deserializer, old_classes: dict[str, str]
 ) -> None:
-    """State goes by the extension's name, or else to a new one of a removed extension's class."""
+    """Give each extension the state saved under its name.
+
+    A renamed extension gets the state of a removed one of the same class.
+    """
     gone = {
         kind: name for name, kind in old_classes.items() if name not in extension_entries(trainer)
     }

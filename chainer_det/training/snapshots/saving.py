@@ -1,4 +1,4 @@
-"""The extensions that write snapshots and weights."""
+"""Defines the extensions that write snapshots and weights."""
 
 import abc
 import json
@@ -26,7 +26,7 @@ from chainer_det.training.update.averaging import averaged
 
 
 class Saving(chainer.training.Extension, abc.ABC):
-    """Writes weights, unless they have diverged. That is an error, or a call of `on_divergence`."""
+    """Writes weights. If they have diverged, it calls `on_divergence`, or else raises."""
 
     on_divergence: Callable[[Diverged], None] | None = None
 

@@ -74,7 +74,10 @@ def warn_of_lost_state(arrays: Arrays) -> None:
 
 
 def load_optimizer_state(optimizer: chainer.Optimizer, arrays: Arrays, path: Path) -> None:
-    """Every parameter must be in the file, with the same shape and the same kind of state."""
+    """Load an optimizer from a file that `chainer.serializers.save_npz` wrote.
+
+    Every parameter must be in the file, with the same shape and the same kind of state.
+    """
     if not {"t", "epoch"} <= arrays.keys():
         raise UserError(
             f"{path} is not an optimizer that save_npz wrote; "

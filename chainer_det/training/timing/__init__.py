@@ -1,1 +1,1 @@
-"""When things happen: the run's time, triggers, stopping and schedules."""
+"""Decides when things happen: the run's time, triggers, stopping and schedules."""

@@ -1,4 +1,4 @@
-"""A run that ends by the clock: which share of it each iteration has reached."""
+"""Works out which share of a time-limited run each iteration has reached."""
 
 import bisect
 import math
@@ -18,7 +18,7 @@ SECONDS = {"minute": 60, "hour": 3600}
 
 @dataclass(frozen=True)
 class Pace:
-    """The plans of a finished run that had `seconds`, as its saved config holds them."""
+    """Holds the plans of a finished run that had `seconds`. Its saved config keeps them."""
 
     seconds: float
     plans: Sequence[tuple[int, float, int]]
@@ -40,7 +40,7 @@ class Clock:
     """
 
     def __init__(self, seconds: float, recorded: Sequence[Sequence[float]] = ()) -> None:
-        """With the `recorded` plans of an earlier run, it repeats those and ignores the time."""
+        """Given the `recorded` plans of an earlier run, repeat those and ignore the time."""
         self.seconds = seconds
         self.preparing = 0.0  # Seconds spent before training, over all resumes.
         self.closing = 0.0  # Seconds that the last validation and the test will take.
@@ -61,7 +61,7 @@ class Clock:
         return share + (1 - share) * (iteration - start) / (length - start)
 
     def iteration_at(self, share: float) -> float:
-        """The inverse of `share_at`, unrounded."""
+        """Invert `share_at`. The result is not rounded."""
         if not 0 < share < 1:
             return share * self.length
         place = bisect.bisect_left(self.plans, share, key=lambda plan: plan.share)
@@ -70,7 +70,10 @@ class Clock:
         return min(planned, self.plans[place].iteration if place < len(self.plans) else length)
 
     def tick(self, iteration: int, elapsed: float) -> None:
-        """Is called after each update, before anything asks for that iteration's share."""
+        """Update the plan.
+
+        Call this after each update, before any use of that iteration's share.
+        """
         if self._recorded:
             self.plans += [self._recorded[iteration]] if iteration in self._recorded else []
             return
@@ -88,7 +91,7 @@ class Clock:
             self.plans.append(Plan(iteration, max(share, self.share_at(iteration - 1)), length))
 
     def resume(self, iteration: int, elapsed: float) -> None:
-        """Starts from the time used, unless a snapshot has brought plans for this time limit."""
+        """Start from the time used, unless a snapshot has brought plans for this time limit."""
         if len(self.plans) == 1 and iteration and elapsed:
             share = min(elapsed / self.seconds, 1.0)
             length = math.ceil(iteration / share)

@@ -1,4 +1,4 @@
-"""Schedules: an optimizer's settings as functions of the iteration.
+"""Defines schedules, which make an optimizer's settings functions of the iteration.
 
 A setting is its one curve (by default, its configured value) times all its factors. After `t`
 updates each is evaluated at `t`, and governs update `t + 1`.
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class Schedule(chainer.training.Extension, abc.ABC):
-    priority = chainer.training.PRIORITY_READER - 50  # After the rate in use has been logged.
+    priority = chainer.training.PRIORITY_READER - 50  # It runs after the rate has been logged.
     is_curve = False
     counts_epochs = False  # Whether its length is given in epochs.
     scales = True  # Whether its iterations stretch under `reference_batch_size`.
@@ -51,10 +51,10 @@ class Schedule(chainer.training.Extension, abc.ABC):
 
     @abc.abstractmethod
     def evaluate(self, timeline: Timeline, iteration: Iteration, base: float) -> float:
-        """A curve's value, or a factor. `base` is the configured value."""
+        """Return a curve's value, or a factor. `base` is the configured value."""
 
     def at(self, timeline: Timeline, iteration: Iteration, base: float) -> float:
-        """As `evaluate`, at the trigger's last firing."""
+        """Evaluate the schedule at its trigger's last firing."""
         count, whole = functools.partial(self.steps.count, timeline), math.floor(iteration)
         if not count(whole - 1) < count(whole) < count(whole + 1):
             iteration = bisect.bisect_left(range(math.ceil(iteration)), count(iteration), key=count)
@@ -66,7 +66,7 @@ class Schedule(chainer.training.Extension, abc.ABC):
         if name == "alpha" != step_size_name(optimizer):
             logger.warning(f"{type(optimizer).__name__}'s `alpha` is not its step size; `lr` is.")
         if self.reset_momentum:
-            momentum_name(optimizer)  # Refuses an optimizer without one.
+            momentum_name(optimizer)  # This refuses an optimizer without momentum.
         self.setting = _setting(optimizer, name)
         self.setting.add(self)
 
@@ -105,7 +105,7 @@ class Setting:
             )
 
     def part(self, schedule: Schedule, timeline: Timeline, iteration: int) -> float:
-        """What one of the schedules gives."""
+        """Return the value or the factor that one of the schedules gives."""
         own = timeline.by_epochs if schedule.counts_epochs else timeline.original
         now = timeline.convert(iteration, own)
         return schedule.at(
@@ -123,7 +123,7 @@ class Setting:
 
 
 def settings_of(optimizer: chainer.Optimizer) -> dict[str, Setting]:
-    """The attributes that follow a schedule."""
+    """Return the attributes that follow a schedule."""
     return vars(optimizer).setdefault("scheduled_settings", {})
 
 
@@ -132,7 +132,7 @@ def _setting(optimizer: chainer.Optimizer, name: str) -> Setting:
 
 
 def rescale_for_batch(trainer: Trainer, ratio: Fraction) -> None:
-    """The linear scaling rule, for a batch that is `ratio` times the recipe's."""
+    """Apply the linear scaling rule, for a batch that is `ratio` times the recipe's."""
     optimizer = trainer.updater.get_optimizer("main")
     _setting(optimizer, attribute_name(optimizer, "lr"))
     for setting in settings_of(optimizer).values():
@@ -144,7 +144,7 @@ def rescale_for_batch(trainer: Trainer, ratio: Fraction) -> None:
 
 
 class ExponentialShift(Schedule):
-    """A factor: `rate` for each firing of the trigger, until the value reaches `target`."""
+    """Multiplies the value by `rate` at each firing of the trigger, until it reaches `target`."""
 
     def __init__(
         self,
@@ -169,7 +169,10 @@ class ExponentialShift(Schedule):
 
 
 class Warmup(Schedule):
-    """A factor that rises from `start_factor` to 1 over `length`: linearly, or with a `power`."""
+    """Multiplies the value by a factor that rises from `start_factor` to 1 over `length`.
+
+    The rise is linear, or follows a `power`.
+    """
 
     scales = False
 
@@ -191,7 +194,7 @@ class Warmup(Schedule):
 
 
 class _Decay(Schedule):
-    """From the configured value at `offset` to `target` at `until`."""
+    """Leads from the configured value at `offset` to `target` at `until`."""
 
     is_curve = True
 
@@ -204,7 +207,7 @@ class _Decay(Schedule):
 
     @abc.abstractmethod
     def remaining(self, progress: float) -> float:
-        """The weight of the starting value: 1 at first, and 0 at the target."""
+        """Return the weight of the starting value: 1 at first, and 0 at the target."""
 
     def evaluate(self, timeline: Timeline, iteration: Iteration, base: float) -> float:
         done = timeline.progress(iteration, self.offset, self.until, whole=False)
@@ -212,7 +215,7 @@ class _Decay(Schedule):
 
 
 class PolynomialShift(_Decay):
-    """A curve: `target + (start - target) * (1 - progress) ** power`."""
+    """Follows the curve `target + (start - target) * (1 - progress) ** power`."""
 
     def __init__(
         self,
@@ -231,7 +234,7 @@ class PolynomialShift(_Decay):
 
 
 class LinearShift(PolynomialShift):
-    """A curve: a straight line from the configured value to `target`."""
+    """Follows a straight line from the configured value to `target`."""
 
     def __init__(
         self,
@@ -245,7 +248,7 @@ class LinearShift(PolynomialShift):
 
 
 class CosineAnnealing(_Decay):
-    """A curve: half a cosine, down to `minimum`."""
+    """Follows half a cosine from the configured value down to `minimum`."""
 
     def __init__(
         self,
@@ -262,7 +265,7 @@ class CosineAnnealing(_Decay):
 
 
 class ManualShift(Schedule):
-    """A curve: the next of `values` at each firing of the trigger."""
+    """Takes the next of `values` at each firing of the trigger. It counts as a curve."""
 
     is_curve = True
 
@@ -283,7 +286,7 @@ class ManualShift(Schedule):
 
 
 class DarknetLRScheduler(Schedule):
-    """A curve: `(t / burn_in) ** power` of the value at first, then `rate` times at each step.
+    """Follows Darknet's curve: `(t / burn_in) ** power` of the value, then `rate` at each step.
 
     The steps are iterations. `target` limits the drops, and `init` replaces the configured value.
     """

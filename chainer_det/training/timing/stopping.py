@@ -1,4 +1,4 @@
-"""When a run ends: at its length, on a condition, or on a signal. All ranks agree."""
+"""Ends a run on all ranks together: at its length, on a condition, or on a signal."""
 
 import time
 from collections.abc import Mapping, Sized
@@ -50,16 +50,15 @@ class Stop:
             self._length = getattr(trigger, "get_training_length", lambda: NEVER)()
             self.trigger = trigger
         self._reference_batch_size = reference_batch_size
-        self.order: BatchOrder | None = None  # Set once the loader exists.
+        self.order: BatchOrder | None = None  # This is set once the loader exists.
         self.comm = comm
         self.request = StopRequest()
-        self.signal = 0  # The one that any rank has received.
+        self.signal = 0  # This is the signal that any rank has received.
         self.stopped_early = False
         self.asked = False  # Any rank may set this to end the run early.
-        # Evaluators, and those that ran in the last iteration only because it is the last.
         self.evaluators: list[Extension] = []
-        self.unscheduled: set[str] = set()
-        self.last_scored: int | None = None  # The iteration.
+        self.unscheduled: set[str] = set()  # These evaluators ran only because the run ended.
+        self.last_scored: int | None = None  # An evaluator last ran in this iteration.
 
     @property
     def is_bounded(self) -> bool:
@@ -72,7 +71,7 @@ class Stop:
 
     @property
     def has_end(self) -> bool:
-        """Whether a share of the run means anything."""
+        """Whether the run has a length or a time limit, so that a share of it is defined."""
         return self.is_bounded or self.clock is not None
 
     @property
@@ -90,7 +89,7 @@ class Stop:
         return Timeline(order, self._length, self._reference_batch_size, self.clock)
 
     def read_clock(self, trainer: Trainer) -> None:
-        """Runs before all other extensions. Every rank goes by rank 0's time."""
+        """Advance the clock, before all other extensions. Every rank goes by rank 0's time."""
         assert self.clock
         clock = self.clock
         if self._budget:
@@ -100,7 +99,7 @@ class Stop:
         clock.tick(trainer.updater.iteration, elapsed)
 
     def resume_clock(self, trainer: Trainer) -> None:
-        """Runs once a snapshot has been loaded, whatever `stop` that had."""
+        """Set the clock after loading a snapshot, whatever `stop` the snapshot's run had."""
         if self.clock:
             self.clock.resume(trainer.updater.iteration, float(trainer._snapshot_elapsed_time))
 
@@ -118,7 +117,10 @@ class Stop:
         return bool(self.signal) or self.is_finished(trainer)
 
     def decide(self, trainer: Trainer) -> None:
-        """Runs after the evaluators and before the extensions that write files."""
+        """Agree on whether to stop, and run the evaluators that the last iteration still needs.
+
+        Call this after the evaluators and before the extensions that write files.
+        """
         early = self.trigger is not None and bool(self.trigger(trainer))
         votes = all_gather(self.comm, (early or self.asked, self.request.signal))
         self.stopped_early = any(early for early, _ in votes)
@@ -132,12 +134,12 @@ class Stop:
 
 
 class Budget:
-    """A time that covers reading the data, training, the last validation and the test."""
+    """Fits reading the data, training, the last validation and the test into one time limit."""
 
     def __init__(
         self, seconds: float, started: float, datasets: Mapping[str, Sized], pace: Pace | None
     ) -> None:
-        """`started` is a `time.monotonic()`."""
+        """`started` is the `time.monotonic()` at which the budget began."""
         self.clock = Clock(seconds, pace.plans if pace and pace.seconds == seconds else ())
         self._started = started
         self._n_valid, self._n_test = (len(datasets.get(s, ())) for s in ("valid", "test"))
@@ -155,7 +157,7 @@ class Budget:
         elif trainer.stop_trigger.last_scored == iteration - 1 and self._n_valid:
             self.clock.closing = (elapsed - self._last_elapsed) * n_scored / self._n_valid
             self._is_measured = True
-        elif not self._is_measured:  # Until then, scoring an image is taken to cost as training.
+        elif not self._is_measured:  # Assume that scoring an image costs as much as training.
             batch_size = trainer.updater.get_iterator("main").order.batch_size
             n_trained = (iteration - self._first[0]) * batch_size
             self.clock.closing = (elapsed - self._first[1]) * n_scored / n_trained

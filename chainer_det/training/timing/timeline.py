@@ -21,7 +21,7 @@ NEVER = (1 << 62, "iteration")
 
 
 def exact(number: float) -> Fraction:
-    """The number as typed: three times 0.1 epochs is 0.3 epochs."""
+    """Return the number as it was typed, so that three times 0.1 epochs is 0.3 epochs."""
     return Fraction(str(number))
 
 
@@ -30,8 +30,10 @@ def progress(iteration: Iteration, start: int, end: float) -> float:
 
 
 class Timeline:
-    """A resume may change the batch size or the dataset's size. Schedules, rules and `until` then
-    stay on the `original` timeline, which has the sizes that the run began with.
+    """Converts between iterations, epochs and shares of the run.
+
+    A resume may change the batch size or the dataset's size. Schedules, rules and `until` then stay
+    on the `original` timeline, which has the sizes that the run began with.
 
     A run whose `stop` is a plain number of iterations goes on counting its real iterations.
     """
@@ -72,13 +74,13 @@ class Timeline:
         return Fraction(size, self._reference_batch_size or size)
 
     def in_reference_iterations(self) -> "Timeline":
-        """The same timeline, on which `iteration` means one of `reference_batch_size`."""
+        """Return the same timeline, with `iteration` meaning a batch of `reference_batch_size`."""
         scaled = copy.copy(self)
         scaled._iteration = 1 / self.batch_ratio
         return scaled
 
     def convert(self, iteration: Iteration, other: "Timeline") -> Iteration:
-        """The iteration at which `other` has reached the same epoch."""
+        """Return the iteration at which `other` has reached the same epoch."""
         if other._order is self._order:
             return iteration
         epoch = self._order.epoch_at(iteration)
@@ -92,7 +94,7 @@ class Timeline:
         return trainer.stop_trigger.timeline(trainer.updater.get_iterator("main").order)
 
     def iteration_at(self, amount: float, unit: str, since: Fraction | int = 0) -> int:
-        """The first iteration by which `amount` units have passed, counted from `since`."""
+        """Return the first iteration by which `amount` units have passed, counted from `since`."""
         if self._clock and unit == "run":
             share = (1 if amount < 0 else self._clock.share_at(float(since))) + amount
             return max(math.ceil(self._clock.iteration_at(share)), 0)
@@ -105,7 +107,7 @@ class Timeline:
         return max(math.ceil(start + passed), 0)
 
     def progress(self, iteration: Iteration, start: Moment, end: Moment, whole: bool) -> float:
-        """Returns how far `iteration` lies between two moments, from 0 to 1.
+        """Return how far `iteration` lies between two moments, from 0 to 1.
 
         With `whole`, the end is rounded up to an iteration.
         """
@@ -118,7 +120,7 @@ class Timeline:
         return progress(iteration, begin, math.ceil(finish) if whole else float(finish))
 
     def start_of_cycle(self, iteration: Iteration, period: float, unit: str) -> Fraction:
-        """When the cycle that `iteration` lies in began. That may be between two iterations."""
+        """Return when the cycle of `iteration` began. That may be between two iterations."""
         n_cycles = self.elapsed(iteration, unit) // exact(period)
         return self._exact_iteration(n_cycles * exact(period), unit)
 

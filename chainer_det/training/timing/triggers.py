@@ -1,4 +1,4 @@
-"""Triggers. Planned ones are functions of the iteration, so they have no state to go stale."""
+"""Defines triggers. Planned ones are functions of the iteration, so they have no state to save."""
 
 import abc
 import math
@@ -20,7 +20,7 @@ Mode = Literal["auto", "max", "min"]
 class PlannedTrigger(abc.ABC):
     @abc.abstractmethod
     def count(self, timeline: Timeline, iteration: Iteration) -> int:
-        """How often it has fired once `iteration` updates are done."""
+        """Return how often it has fired once `iteration` updates are done."""
 
     def __call__(self, trainer: Trainer) -> bool:
         timeline, iteration = Timeline.of(trainer), trainer.updater.iteration
@@ -28,7 +28,11 @@ class PlannedTrigger(abc.ABC):
 
 
 class IntervalTrigger(PlannedTrigger):
-    """What `[period, unit]` is short for. With `first`, it starts then, and not after a period."""
+    """Fires after each `period`.
+
+    `[period, unit]` is short for it. With `first`, it fires first at that time, and not after one
+    period.
+    """
 
     def __init__(self, period: Positive, unit: Unit, first: Positive | None = None) -> None:
         self.period, self.unit, self.first = period, unit, first or period
@@ -39,7 +43,7 @@ class IntervalTrigger(PlannedTrigger):
 
 
 class ManualScheduleTrigger(PlannedTrigger):
-    """Fires at each of `points`. For a schedule, a repeated point counts twice, and 0 counts."""
+    """Fires at each of `points`. A schedule counts a repeated point twice, and a point at 0 too."""
 
     def __init__(self, points: NonNegative | Sequence[NonNegative], unit: Unit) -> None:
         self.points = [exact(p) for p in (points if isinstance(points, Sequence) else [points])]
@@ -55,7 +59,7 @@ def as_trigger(trigger: Span | TriggerFunction) -> TriggerFunction:
 
 
 class BestValue:
-    """The best value of a reported key so far. NaN is never a record."""
+    """Tracks the best value of a reported key. NaN is never the best."""
 
     def __init__(self, key: str, mode: Mode = "auto") -> None:
         name = key.rpartition("/main/")[2].lower()
@@ -65,7 +69,7 @@ class BestValue:
             mode = "max" if is_score and name not in ("mae", "rmse", "mape") else "min"
         self.key, self._sign = key, 1 if mode == "max" else -1
         self.rises, self.value = mode == "max", math.nan
-        self.replaced_key: str | None = None  # What a resumed run watched before an edit.
+        self.replaced_key: str | None = None  # A resumed run watched this before an edit.
 
     def read(self, observation: Mapping[str, chainer.Variable | float]) -> float | None:
         value = observation.get(self.key)
@@ -73,14 +77,14 @@ class BestValue:
         return None if number is None else float(number)
 
     def beaten_by(self, value: float) -> bool:
-        """Whether `value` is a new record, which it then becomes."""
+        """Return whether `value` is a new best, and keep it if so."""
         if math.isnan(value) or self._sign * value <= self._sign * self.value:
             return False
         self.value = value
         return True
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> bool:
-        """Returns False if the stored value is for another key or mode, and so was not loaded."""
+        """Save or load the value. Return False if the stored one is for another key or mode."""
         subject = f"{self._sign} {self.key}"
         stored = serializer("subject", subject)
         if stored == subject:
@@ -91,7 +95,7 @@ class BestValue:
 
 
 class _Watching:
-    """Looks at a key whenever it is reported or, given a trigger, at its latest value then."""
+    """Reads a key whenever it is reported. Given a trigger, it reads the latest value then."""
 
     def __init__(self, best: BestValue, trigger: Span | None) -> None:
         self.best, self._trigger = best, as_trigger(trigger) if trigger else None
@@ -115,7 +119,7 @@ class _Watching:
             self._serialize_more(serializer)
 
     def _serialize_more(self, serializer: chainer.AbstractSerializer) -> None:
-        """For subclasses with more state."""
+        """Subclasses save or load their own state here."""
 
 
 class _BestValueTrigger(_Watching):
@@ -142,7 +146,7 @@ class MinValueTrigger(_BestValueTrigger):
 
 
 class EarlyStoppingTrigger(_Watching):
-    """As `stop`: ends the run after `patience` checks without a better `monitor`.
+    """Ends the run after `patience` checks without a better `monitor`. Use it as `stop`.
 
     In `auto` mode a loss or an error should fall, and anything else rise.
     """
@@ -210,7 +214,7 @@ class Wrapping:
 
 
 class After(Wrapping):
-    """Silent before `moment`."""
+    """Keeps a trigger from firing before `moment`."""
 
     def __init__(self, trigger: TriggerFunction, moment: Deadline) -> None:
         super().__init__(trigger)
@@ -222,7 +226,7 @@ class After(Wrapping):
 
 
 class DecidedByMain(Wrapping):
-    """All ranks follow rank 0, as they must where a trigger reads a clock."""
+    """Makes all ranks follow rank 0's trigger, as they must if that reads a clock."""
 
     def __init__(self, trigger: TriggerFunction, comm: Communicator) -> None:
         super().__init__(trigger)
