@@ -54,7 +54,7 @@ def read_snapshot(path: Path) -> Saved:
 
 def read_latest(folder: Path) -> Saved | None:
     """Read the newest snapshot that is not damaged."""
-    listed = catalogue(folder)
+    listed = list_snapshots(folder)
     unlisted = _unlisted(folder, listed)
     newest_listed = next((metadata["iteration"] for metadata in listed.values()), -1)
     newer = [file for file, iteration in unlisted.items() if iteration >= newest_listed]
@@ -68,7 +68,7 @@ def read_latest(folder: Path) -> Saved | None:
 
 def later_than(saved: Saved, folder: Path) -> list[Path]:
     """Return the snapshots in `folder` that were written after `saved`, or at a later iteration."""
-    listed = catalogue(folder)
+    listed = list_snapshots(folder)
     later = [
         file
         for file, metadata in listed.items()
@@ -78,7 +78,7 @@ def later_than(saved: Saved, folder: Path) -> list[Path]:
     return later + [file for file, n in _unlisted(folder, listed).items() if n > saved.iteration]
 
 
-def catalogue(folder: Path) -> dict[Path, JSONObject]:
+def list_snapshots(folder: Path) -> dict[Path, JSONObject]:
     """Return the metadata of each snapshot in `folder`, newest first."""
     required = {"snapshot_format", "run_id", "iteration", "name", "serial"}
     found = ((file, metadata_of(file)) for file in sorted(folder.glob("[!.]*")))

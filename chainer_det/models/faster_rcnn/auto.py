@@ -1,4 +1,4 @@
-"""Faster R-CNN's settings for a dataset."""
+"""Fits Faster R-CNN's `auto` settings to a dataset."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""SSD's settings for a dataset."""
+"""Fits SSD's `auto` settings to a dataset."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""YOLO's settings for a dataset."""
+"""Fits YOLO's `auto` settings to a dataset."""
 
 import math
 from dataclasses import replace
@@ -42,7 +42,7 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
 
 
 def cluster_anchors(extents: Array, n_anchors: int) -> list[list[int]]:
-    """K-means on the logarithms of heights and widths. The smallest anchor comes first."""
+    """Run k-means on the logarithms of heights and widths. The smallest anchor comes first."""
     if len(extents) > _MAX_CLUSTERED:  # Even steps keep every range of sizes in its proportion.
         by_size = extents[np.argsort(extents.prod(axis=1), kind="stable")]
         extents = by_size[np.linspace(0, len(extents) - 1, _MAX_CLUSTERED).astype(int)]

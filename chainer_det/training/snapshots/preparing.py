@@ -52,7 +52,7 @@ def prepare_folder(
     if saved is None or not continues:
         if is_run:
             files += run.results() + _files_of_history(trainer)
-            files += _snapshot_objects(trainer, None) + list(snapshot_files.catalogue(folder))
+            files += _snapshot_objects(trainer, None) + list(snapshot_files.list_snapshots(folder))
         if aside := run.set_aside(files):
             logger.info(f"Moved the earlier attempt's files to {aside}.")
         if saved:  # Its best weights come along.
@@ -63,7 +63,7 @@ def prepare_folder(
     later = (
         snapshot_files.later_than(saved, folder)
         if is_inside
-        else list(snapshot_files.catalogue(folder))
+        else list(snapshot_files.list_snapshots(folder))
     )
     files += later + _snapshot_objects(trainer, saved, bool(later)) + _outdated_best(trainer)
     if later:
@@ -109,7 +109,8 @@ def _changed_copies(folder: Path, sources: Mapping[str, Path]) -> list[Path]:
 def _is_in_folder(saved: Saved, folder: Path) -> bool:
     """Return whether the snapshot, or a copy of it, is among the folder's own."""
     return saved.path.parent.samefile(folder) or any(
-        filecmp.cmp(file, saved.path, shallow=False) for file in snapshot_files.catalogue(folder)
+        filecmp.cmp(file, saved.path, shallow=False)
+        for file in snapshot_files.list_snapshots(folder)
     )
 
 

@@ -18,7 +18,7 @@ from chainer_det.runs import migrate
 from chainer_det.runs.file_names import checked_template, fields_in
 from chainer_det.runs.folder import BEST_WEIGHTS, LAST_WEIGHTS, RunFolder
 from chainer_det.runs.provenance import Provenance, write_weights
-from chainer_det.runs.snapshot_files import catalogue
+from chainer_det.runs.snapshot_files import list_snapshots
 from chainer_det.training.access import extension_entries
 from chainer_det.training.timing.stopping import is_last
 from chainer_det.training.timing.triggers import BestValue, Mode
@@ -79,7 +79,7 @@ class Snapshot(Saving):
         }
         stored = {"config": migrate.stamped(self._run.experiment["config"]), "extensions": classes}
         arrays["experiment"] = np.array(json.dumps(self._run.experiment | stored))
-        earlier = catalogue(folder)
+        earlier = list_snapshots(folder)
         metadata = {
             "snapshot_format": migrate.SNAPSHOT_FORMAT,
             "run_id": self._run.id,
