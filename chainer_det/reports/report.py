@@ -19,6 +19,7 @@ from chainer_det.tasks.class_masks import CLASS_MASKS
 
 FILENAME, TRAIN_FILENAME = "report.html", "report_train.html"
 MAX_CURVES, MAX_CONFUSED = 20, 40  # How many classes are shown, commonest first.
+LEAST_SCORE_SHOWN = 0.05  # The examples of a model without boxes show answers from this score.
 
 
 def render_report(run: ScoredRun, title: str, log: Sequence[Mapping[str, float]]) -> str:
@@ -81,7 +82,7 @@ def _section(run: ScoredRun, task: Task, table: Table | None) -> dict[str, objec
         names = run.dataset.label_names
         by_count = np.argsort(-counts.sum(axis=1)[: len(names)], kind="stable").tolist()
         confusion = _confusion(counts, names, by_count)
-    threshold = run.boxes.threshold if run.boxes else 0.05
+    threshold = run.boxes.threshold if run.boxes else LEAST_SCORE_SHOWN
     examples = {i: found.above(threshold) for i, found in run.examples.items()}
     return {
         "title": task.name.replace("_", " ").capitalize(),

@@ -11,6 +11,7 @@ from chainer_det.data.classification import LabelledImages, image_labels, labell
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.drawing.boxes import draw_classes
 from chainer_det.errors import UserError, listing
+from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.samples import Prediction, Sample
 from chainer_det.tasks.base import (
@@ -63,7 +64,8 @@ class ImageLabels(Task):
         return labelled_sample(dataset, i)
 
     def describe(self, dataset: DetectionDataset) -> Scores:
-        classes = [self._chosen(image_labels(dataset, i)) for i in range(len(dataset))]
+        indices = progress(range(len(dataset)), "Counting classes")
+        classes = [self._chosen(image_labels(dataset, i)) for i in indices]
         counts = np.bincount(np.concatenate(classes), minlength=len(dataset.label_names))
         return {"image_labels": dict(zip(dataset.label_names, counts.tolist()))}
 

@@ -125,12 +125,13 @@ def test_check_on_bccd_downloads_and_writes_nothing(cli):
 @pytest.mark.parametrize("family", ["ssd", "faster_rcnn"])
 def test_check_advises_on_anchors_and_draws_previews(cli, family):
     blank_image("a.png", 640, 640)
-    write("a.csv", "a.png,0,0,9,9,梨\na.png,20,20,29,29,梨\na.png,100,100,380,380,pear\n")
-    data = "data={train: {type: CSV, annotations: a.csv}, valid: {type: CSV, annotations: a.csv}}"
-    printed = cli("check", experiment(family), data, "data.overlap=allow", "--preview", "look").out
+    shared = write("b.csv", f"{blank_image('b.png')},0,0,9,9,pear\n").read_text()
+    write("a.csv", f"a.png,0,0,9,9,梨\na.png,20,20,29,29,梨\na.png,100,100,380,380,pear\n{shared}")
+    data = "data={train: {type: CSV, annotations: a.csv}, valid: {type: CSV, annotations: b.csv}}"
+    printed = cli("check", experiment(family), data, "--preview", "look").out
     assert "66.7% of training boxes" in printed and "a small box has only" in printed
     assert re.search(r"set (model\.\w+=\d+, or )?tiles=\d+\.", printed)
-    assert "in the training data too" in printed
+    assert "left out, since data.valid has them: 1" in printed
     assert sorted(file.name for file in Path("look").glob("[!.]*")) == [
         "000000_augmented.png",
         "000000_raw.png",
