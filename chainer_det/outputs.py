@@ -219,10 +219,13 @@ def locked(folder: Path, command: str) -> Iterator[None]:
         import fcntl  # Windows lacks it, and must get as far as the message that says so.
 
         try:
+            is_new = not folder.exists()
             folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(folder, os.O_RDONLY)
             held.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if is_new:
+                held.callback(_remove_if_empty, folder)
         except BlockingIOError:
             raise UserError(
                 f"another `{command}` is writing in {folder}; choose another --out"
@@ -230,6 +233,11 @@ def locked(folder: Path, command: str) -> Iterator[None]:
         except OSError:
             pass  # Some network file systems cannot lock. Other faults show at the first write.
         yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def with_ending(path: Path, ending: str) -> Path:

@@ -17,6 +17,7 @@ from PIL import Image
 from chainer_det import schema
 from chainer_det.data import Shapes
 from chainer_det.runtime.gpu_settings import GPUSettings
+from tests.data.test_video import opencv_video
 from tests.support import (
     ROOT,
     blank_image,
@@ -84,7 +85,8 @@ def write_project():
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, cli):
     write_project()
-    if page.name in ("exporting.md", "labelling.md", "scoring.md", "using.md"):
+    opencv_video("street.mp4", [Shapes(size=64).pixels(0)] * 6)
+    if page.stem in ("exporting", "labelling", "scoring", "tracking", "using", "video"):
         train("runs/first", "stop=[1,iteration]")
         train("runs/second", "stop=[2,iteration]")
     settings = []

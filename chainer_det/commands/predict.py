@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="images, videos and folders, or one camera's number or stream's URL",
     )
     parser.add_argument(
-        "--out", metavar="DIR", type=Path, default="predictions", help="default: predictions"
+        "--out", metavar="DIR", type=Path, help="default: predictions, for a stream with the time"
     )
     shared.add_threshold(parser)
     parser.add_argument(
@@ -82,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     from chainer_det.inference.result import class_choice
     from chainer_det.inference.sinks import detections_file, formats, pictures, tracks
     from chainer_det.inference.sinks.base import Sink
-    from chainer_det.inference.sources import Reader
+    from chainer_det.inference.sources import Reader, locate
     from chainer_det.inference.thresholds import require_valid
     from chainer_det.tasks.boxes import BOXES
 
@@ -93,10 +94,14 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--pick chooses single images, which cannot be tracked or counted")
     if counters and args.format:
         raise UserError("a dataset's folder holds no counts; use --format in a run of its own")
+    inputs = [locate(given) for given in args.inputs]
+    is_stream = not all(isinstance(location, Path) for location in inputs)
+    # A stream cannot be searched again, so by default no later run may replace its results.
+    args.out = args.out or Path(f"predictions{time.strftime('_%Y%m%d_%H%M%S') * is_stream}")
     outputs, results_path = Outputs("predict"), args.out / detections_file.FILENAME
     outputs.claim(results_path)
     drawn = args.pictures or (None if args.format else args.out)
-    media = _find_inputs(args, drawn, outputs)
+    media = _find_media(inputs, args, drawn, outputs)
 
     detector = load_detector(args.run, args.weights, args.device, args.tile, args.insize)
     detector.require_predictor()
@@ -129,8 +134,8 @@ def run(args: argparse.Namespace) -> int:
     outputs.warn_of_avoided()
 
     job = PredictRun(detector, threshold.value, classes, track)
-    reader = Reader(detector.read_pixels, 1 if args.pick else args.every, lambda: job.stop.signal)
-    reader.is_strict = not all(isinstance(location, Path) for location in media)
+    every = 1 if args.pick else args.every
+    reader = Reader(detector.read_pixels, every, lambda: job.stop.signal, is_strict=is_stream)
     with locked(args.out, "predict"):
         job.run(reader.sources(media, as_sequences=track), sinks)
     outputs.warn_of_avoided()
@@ -165,12 +170,12 @@ def run(args: argparse.Namespace) -> int:
     return 128 + job.stop.signal if job.stop.signal else 0
 
 
-def _find_inputs(
-    args: argparse.Namespace, drawn: Path | None, outputs: Outputs
+def _find_media(
+    inputs: "list[Location]", args: argparse.Namespace, drawn: Path | None, outputs: Outputs
 ) -> "dict[Location, str]":
     """Finds the images and videos, without those that an earlier `predict` drew."""
     from chainer_det.data.video import is_video, public_name
-    from chainer_det.inference.sources import find_media, locate
+    from chainer_det.inference.sources import find_media
 
     targets = {"--out": args.out.resolve(), "--pictures": (drawn or args.out).resolve()}
     if args.format and drawn and targets["--pictures"].is_relative_to(targets["--out"]):
@@ -178,7 +183,6 @@ def _find_inputs(
             f"--pictures {drawn} lies in the dataset, where labelling tools would take the "
             f"pictures for its images; choose a folder outside {args.out}"
         )
-    inputs = [locate(given) for given in args.inputs]
     for path in (location for location in inputs if isinstance(location, Path)):
         for option, out in targets.items():
             if (path if path.is_dir() else path.parent).resolve() == out:

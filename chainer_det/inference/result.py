@@ -105,8 +105,10 @@ class DetectionResult:
         """Returns a `supervision.Detections`. That package must be installed."""
         from supervision import Detections
 
+        if len(self.xyxy) != len(self):
+            raise UserError("supervision's Detections need boxes, and a classifier gives none")
         further = self.instances.without("score", "track_id").fields
-        data = {name: column for name, column in further.items() if isinstance(column, np.ndarray)}
+        data: dict[str, Any] = {k: v for k, v in further.items() if isinstance(v, np.ndarray)}
         data["class_name"] = np.array(self.names, str)
         return Detections(self.xyxy, None, self.scores, self.labels, self.track_ids, data)
 

@@ -14,10 +14,12 @@ from PIL import Image
 
 from chainer_det import load_detector
 from chainer_det.data import Shapes
-from chainer_det.data.video import VideoWriter
+from chainer_det.data.video import Frame, VideoWriter
 from chainer_det.errors import UserError
+from chainer_det.inference.result import DetectionResult
 from chainer_det.models.ssd.network import SSD
 from chainer_det.structures.samples import Prediction
+from chainer_det.tasks.image_labels import ImageLabels
 from tests.data.test_video import camera, opencv_frames, opencv_video, serving
 from tests.support import write
 
@@ -114,7 +116,7 @@ def test_a_dataset_has_only_the_chosen_classes(cli, run, clip):
 )
 def test_mistakes_are_named_and_nothing_is_written(cli, run, clip, arguments, message):
     assert message in cli("predict", run, clip, *arguments.split(), status=2).err
-    assert not list(Path("predictions").glob("*"))
+    assert not Path("predictions").exists()
 
 
 def test_a_stream_that_breaks_off_is_saved_without_its_password(cli, run):
@@ -122,11 +124,9 @@ def test_a_stream_that_breaks_off_is_saved_without_its_password(cli, run):
         printed = cli("predict", run, url, "--track", "--json")
     summary = json.loads(printed.out)
     assert summary["frames"] + summary["dropped_frames"] == 20
-    assert len(list(opencv_frames("predictions/stream.mp4"))) == summary["frames"]
-    assert (
-        "secret" not in printed.all
-        and b"secret" not in Path("predictions/detections.json").read_bytes()
-    )
+    (out,) = Path().glob("predictions_2*")
+    assert len(list(opencv_frames(out / "stream.mp4"))) == summary["frames"]
+    assert "secret" not in printed.all and b"secret" not in (out / "detections.json").read_bytes()
 
 
 def test_a_signal_ends_a_stream_at_once(cli, run, monkeypatch):
@@ -137,8 +137,8 @@ def test_a_signal_ends_a_stream_at_once(cli, run, monkeypatch):
 
     monkeypatch.setattr(SSD, "detect", signalling)
     with serving(camera(30, 0, hangs=True)) as url:
-        printed = cli("predict", run, url, status=143)
-    assert "broke off" not in printed.err and list(opencv_frames("predictions/stream.mp4"))
+        printed = cli("predict", run, url, "--out", "out", status=143)
+    assert "broke off" not in printed.err and list(opencv_frames("out/stream.mp4"))
 
 
 def test_detection_does_not_wait_for_the_encoder(cli, run, clip, monkeypatch):
@@ -196,3 +196,22 @@ def test_results_are_indexed_filtered_and_iterated(run):
         result[result.names == RED]
     with pytest.raises(IndexError):
         result[2]
+
+
+def test_results_convert_to_supervision(run, clip):
+    *_, result = load_detector(run).stream(clip, track=True)
+    converted = result.replace(instances=result.instances.replace(age=np.array([7, 8])))
+    green = converted.to_supervision()[1]
+    assert green.xyxy.tolist() == [[24, 90, 44, 110]] and green.area == 400
+    assert (green.class_id, green.tracker_id, green["class_name"], green["age"]) == (1, 2, GREEN, 8)
+    assert result[[]].to_supervision().is_empty()
+
+
+def test_a_classifiers_result_selects_among_its_classes():
+    found = Prediction(image_labels=np.float32([0.2, 0.5, 0.3]))
+    result = DetectionResult(Frame(scene(0)), found, "abc", 0, [ImageLabels()])
+    assert result[0].name == "b" and result[1:].names == result.filter(["a", "c"]).names == [
+        "c",
+        "a",
+    ]
+    assert result[:1].to_rows() == [{"name": "b", "label": 1, "score": 0.5}]
