@@ -178,13 +178,13 @@ class AnnotatedImages(DetectionDataset):
         return [*self._annotations.problems, *self._merged]
 
     def levels(self) -> list[Levels]:
-        """Of the images that are decoded when the files are checked."""
+        """Returns the pixel values found in the images that the file check decodes."""
         if self._scan is None:
             self._scan = check_images(self._annotations, self.image_rule, skip_bad=False)[1]
         return self._scan.levels
 
     def deep_extremes(self) -> list[tuple[float, float]]:
-        """The lowest and highest value of each image that has more than 8 bits."""
+        """Returns the lowest and highest value of each image that has more than 8 bits."""
         return [(image.low, image.high) for image in self.levels() if image.is_deep]
 
     def use_pixel_range(self, pixel_range: PixelRange) -> None:

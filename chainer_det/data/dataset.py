@@ -46,11 +46,11 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
 
     @abc.abstractmethod
     def record(self, i: int) -> Record:
-        """The annotations of image `i`, which is not decoded for this."""
+        """Returns the annotations of image `i`, without decoding the image."""
 
     @abc.abstractmethod
     def pixels(self, i: int) -> Array:
-        """Image `i` as HWC uint8 RGB."""
+        """Returns image `i` as HWC uint8 RGB."""
 
     def usable_instances(self, i: int) -> Instances:
         """Returns the objects of image `i` that training sees."""
@@ -62,26 +62,26 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
 
     @property
     def mask_names(self) -> tuple[str, ...]:
-        """The name of each value of a mask, from 0."""
+        """Returns the name of each value of a mask, from 0."""
         is_taken = "background" in self.label_names
         return ("(background)" if is_taken else "background", *self.label_names)
 
     def mask(self, i: int) -> Array | None:
-        """The class of each pixel of image `i`, as in a `Sample`, if the dataset has masks."""
+        """Returns the class mask of image `i`, as in a `Sample`, if the dataset has masks."""
         return None
 
     def sample(self, i: int) -> Sample:
-        """Image `i` with the boxes that training sees."""
+        """Returns image `i` with the boxes that training sees."""
         return self._with_mask(Sample(self.pixels(i), self.usable_instances(i), self.mask(i)))
 
     def _with_mask(self, sample: Sample) -> Sample:
-        """Among images with masks, one without gets a void one, so that examples are alike."""
+        """Gives a void mask to an image that lacks one, if the other images have masks."""
         if self.has_masks and sample.class_mask is None:
             return replace(sample, class_mask=np.full(sample.size, VOID, np.int16))
         return sample
 
     def load(self, i: int) -> tuple[Array, Array, Array]:
-        """As `self[i]`, but with the image as `pixels` gives it."""
+        """Returns what `self[i]` does, but with the image as `pixels` gives it."""
         sample = self.sample(i)
         return sample.image, sample.instances.bbox, sample.instances.label
 
@@ -93,7 +93,7 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
         return to_chw(pixels), bbox, label
 
     def fingerprints(self) -> Array:
-        """What each image is recognised by, whatever its name."""
+        """Returns a fingerprint for each image, which does not depend on its name."""
         files = [self.record(i).file for i in range(len(self))]
         if all(files):
             return fingerprints.of_files(list(map(str, files)))

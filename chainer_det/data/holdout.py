@@ -43,7 +43,7 @@ class Pool:
 
     @cached_property
     def groups(self) -> list[np.ndarray]:
-        """The positions of the images that belong on one side: copies, near ones and frames."""
+        """Returns groups of images that belong in one split: copies, near copies and frames."""
         links = (np.stack([clip[:-1], clip[1:]]) for clip in self.clips)
         pairs = (likeness.copy_pairs(self.prints), self.near_pairs, *links)
         group = likeness.groups_of(len(self.names), *pairs)

@@ -67,7 +67,7 @@ class Probe(NamedTuple):
 def read_image(
     path: str | Path, exif: Exif = "apply", pixel_range: tuple[float, float] | None = None
 ) -> np.ndarray:
-    """A CHW float32 RGB image with values from 0 to 255.
+    """Returns a CHW float32 RGB image with values from 0 to 255.
 
     In an image of more than 8 bits, `pixel_range` gives the values that become 0 and 255.
     Without it, 16-bit values keep their high byte, unless that leaves the image nearly black.
@@ -83,7 +83,7 @@ def read_image(
 
 
 def read_pixels(path: str | Path, rule: ImageRule = DEFAULT_RULE) -> np.ndarray:
-    """An HWC uint8 RGB image."""
+    """Returns an HWC uint8 RGB image."""
     with opened(path) as image:
         orientation = orientation_of(image)
         pixels = decoded(image, rule)
@@ -135,7 +135,7 @@ def to_chw(pixels: np.ndarray) -> np.ndarray:
 
 
 def to_pixels(img: np.ndarray) -> np.ndarray:
-    """The inverse of `to_chw`. Grey images become RGB."""
+    """Undoes `to_chw`. Grey images become RGB."""
     if img.ndim != 3 or len(img) not in (1, 3):
         raise UserError(f"an image must have the shape (3, height, width), not {img.shape}")
     if img.dtype != np.uint8:
@@ -253,7 +253,7 @@ def _losses(image: Image.Image) -> list[str]:
 
 
 def decoded(image: Image.Image, rule: ImageRule) -> np.ndarray:
-    """HWC with one or three channels: uint8, or as stored if the image is deep."""
+    """Returns HWC pixels with one or three channels: uint8, or as stored if they are deeper."""
     if image.mode == "F" or image.mode.startswith("I"):
         return np.asarray(image)[..., None]
     # Pillow keeps only the high byte of 16-bit colour, so OpenCV decodes the stream that it holds.
@@ -276,7 +276,7 @@ def stream_of(image: Image.Image) -> IO[bytes] | None:
 
 
 def _as_array(image: Image.Image) -> np.ndarray:
-    """An RGB image, a strip at a time: Pillow makes two more copies of what it hands over."""
+    """Copies an RGB image a strip at a time, since Pillow copies twice what it hands over."""
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     n_rows = _STRIP_PIXELS // image.width + 1
     for top in range(0, image.height, n_rows):
@@ -286,7 +286,7 @@ def _as_array(image: Image.Image) -> np.ndarray:
 
 
 def _show_alpha_if_flat(image: Image.Image) -> Image.Image:
-    """A drawing in one colour lies wholly in alpha. Put it on a ground that contrasts."""
+    """Puts a one-colour drawing, which only alpha shows, on a ground that contrasts."""
     *colours, alpha = np.array(image.getextrema())
     if alpha[0] == alpha[1] or any(low != high for low, high in colours):
         return image

@@ -52,7 +52,7 @@ def key_keeping_apart(*lists: Iterable[str]) -> ClassKey:
 def merge_spellings(
     names: Iterable[str], problems: Problems, key: ClassKey = name_key
 ) -> tuple[list[str], list[int]]:
-    """The distinct classes, each in its first spelling, and the position of every name there."""
+    """Returns each distinct class in its first spelling, and every name's position among them."""
     positions: dict[str, int] = {}
     distinct: list[str] = []
     mapping = []

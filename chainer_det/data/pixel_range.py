@@ -13,7 +13,7 @@ _USUAL_MAXIMA = (1, 255, 1023, 4095, 16383, 65535)
 
 
 def choose_range(extremes: Sequence[tuple[float, float]]) -> PixelRange:
-    """One range for all images, given each one's lowest and highest value.
+    """Returns one range for all images, given each one's lowest and highest value.
 
     It is the smallest usual bit depth that holds them. Negative values, and values that fill
     under an eighth of that depth (as a thermal camera's do), get their own extremes instead.

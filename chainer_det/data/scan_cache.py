@@ -94,7 +94,7 @@ def _unpacked(arrays: Arrays) -> Annotations:
 
 
 def _states(files: Iterable[File]) -> list[tuple[int, int, int, int]]:
-    """The time of the last change comes first. Unlike that of modification, no tool can set it."""
+    """Returns each file's times, size and inode. The first is ctime, which no tool can set."""
     states = []
     for file in files:
         try:

@@ -16,7 +16,7 @@ _SUBPIXEL_BITS = 4
 
 
 def _outline(radii: list[float], repeats: int) -> Array:
-    """A polygon whose corners lie at these distances from its centre, in turn."""
+    """Returns a polygon whose corners lie at these distances from its centre, in turn."""
     radius = np.tile(radii, repeats)
     angle = np.linspace(0, 2 * np.pi, len(radius), endpoint=False)
     return np.stack([-radius * np.cos(angle), radius * np.sin(angle)], axis=1)

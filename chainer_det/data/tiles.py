@@ -40,7 +40,7 @@ class Tiles:
         return self.size // 5 if self.overlap is None else self.overlap
 
     def windows(self, size: Size) -> Array:
-        """Evenly spaced boxes that cover an image, row by row."""
+        """Returns evenly spaced boxes that cover an image, row by row."""
 
         def starts(length: int) -> list[int]:
             n_steps = max(math.ceil((length - self.size) / (self.size - self.shared)), 0)
@@ -50,7 +50,7 @@ class Tiles:
         return np.hstack([corners, np.minimum(corners + self.size, size)])
 
     def n_crops(self, size: Size) -> int:
-        """How many crops of an image an epoch has."""
+        """Returns how many crops of an image an epoch has."""
         return min(max(round(size[0] * size[1] / self.size**2), 1), MAX_CROPS)
 
 
@@ -58,7 +58,7 @@ TilesSetting = Literal["auto"] | Count | Tiles | None
 
 
 def tiles_from(setting: int | Mapping[str, int] | None) -> Tiles | None:
-    """From a checked config whose `auto` has been replaced."""
+    """Makes the tiles of a checked config, in which `auto` has been replaced."""
     if setting is None:
         return None
     return Tiles(setting) if isinstance(setting, int) else Tiles(**setting)

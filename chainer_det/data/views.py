@@ -151,7 +151,7 @@ class WithUniqueIds(Subset):
 def renamed(
     names: Sequence[str], rename: Mapping[str, str | None], key: ClassKey
 ) -> list[str | None]:
-    """The new name of each class, or None for one that is dropped."""
+    """Returns the new name of each class, or None for one that is dropped."""
     by_key = {key(old): new for old, new in rename.items()}
     return [by_key.get(key(name), name) for name in names]
 

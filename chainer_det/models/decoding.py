@@ -9,14 +9,14 @@ from chainer_det.structures.instances import Column, Instances
 
 
 def encode(anchors: Array, bbox: Array) -> Array:
-    """The shift of the centre in anchor sizes, and the logarithm of the size ratio."""
+    """Returns the shift of the centre in anchor sizes, and the logarithm of the size ratio."""
     anchor_size, size = anchors[:, 2:] - anchors[:, :2], bbox[:, 2:] - bbox[:, :2]
     shift = (bbox[:, :2] + size / 2 - anchors[:, :2] - anchor_size / 2) / anchor_size
     return np.hstack([shift, np.log(size / anchor_size)]).astype(np.float32)
 
 
 def decode(anchors: Array, offsets: Array) -> Array:
-    """The inverse of `encode`. Leading axes broadcast."""
+    """Inverts `encode`. Leading axes broadcast."""
     anchor_size = anchors[..., 2:] - anchors[..., :2]
     centre = anchors[..., :2] + anchor_size * (0.5 + offsets[..., :2])
     half = anchor_size * np.exp(np.minimum(offsets[..., 2:], MAX_LOG_SCALE)) / 2
@@ -24,7 +24,7 @@ def decode(anchors: Array, offsets: Array) -> Array:
 
 
 def class_scores(logits: Array) -> Array:
-    """The softmax over the last axis, without the background that comes first there."""
+    """Returns the softmax over the last axis, without the background that comes first there."""
     logits = logits.astype(np.float32, copy=False)
     odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return (odds / odds.sum(axis=-1, keepdims=True))[..., 1:]

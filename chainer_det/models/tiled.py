@@ -64,7 +64,7 @@ class TiledPredictor:
         return replace(overall, instances=objects, class_mask=mask)
 
     def _cuts(self, bbox: Array, window: Array, size: Size) -> tuple[Array, Array]:
-        """Which boxes end at an inner edge, and which of those the next tile sees more of."""
+        """Returns which boxes end at an inner edge, and which the next tile sees more of."""
         margin = max(_EDGE_MARGIN * self._tiles.size, 1)
         inner = np.concatenate([window[:2] > 0, window[2:] < size])
         at_edge = ((bbox - window) * [1, 1, -1, -1] < margin) & inner
@@ -93,7 +93,7 @@ def _least_with_a_say(score: float, lowest: float) -> float:
 
 
 def _joined(pieces: Instances, windows: Array, objects: Instances, lowest: float) -> Instances:
-    """The objects that were found only in pieces. `windows` holds each piece's tile."""
+    """Returns the objects that were found only in pieces. `windows` holds each piece's tile."""
     order = np.argsort(-pieces.score, kind="stable")[:_MAX_PIECES]
     pieces, windows = pieces[order], windows[order]
     free, joined = np.ones(len(pieces), bool), [pieces[:0]]
@@ -115,7 +115,7 @@ def _joined(pieces: Instances, windows: Array, objects: Instances, lowest: float
 
 
 def _agree(bbox: Array, windows: Array, piece: int, others: Array) -> Array:
-    """Whether the boxes are the same within the part of the image that both tiles see."""
+    """Returns whether the boxes are the same within the part of the image that both tiles see."""
     start = np.tile(np.maximum(windows[others, :2], windows[piece, :2]), 2)
     end = np.tile(np.minimum(windows[others, 2:], windows[piece, 2:]), 2)
     with np.errstate(invalid="ignore"):  # Tiles with nothing in common give NaN, and so False.

@@ -17,24 +17,24 @@ def box_areas(bbox: Array) -> Array:
 
 
 def intersections(first: Array, second: Array) -> Array:
-    """The area that boxes at the same position share. Leading axes broadcast."""
+    """Returns the area that boxes at the same position share. Leading axes broadcast."""
     ends = np.minimum(first[..., 2:], second[..., 2:])
     return (ends - np.maximum(first[..., :2], second[..., :2])).clip(0).prod(axis=-1)
 
 
 def paired_ious(first: Array, second: Array) -> Array:
-    """The IoU of boxes at the same position. Leading axes broadcast."""
+    """Returns the IoU of boxes at the same position. Leading axes broadcast."""
     common = intersections(first, second)
     return common / (box_areas(first) + box_areas(second) - common)
 
 
 def clip_boxes(bbox: Array, size: Size | Array) -> tuple[Array, Array]:
-    """The boxes cut to the image (one size, or one for each), and which still have an area."""
+    """Cuts boxes to the image (one size, or one for each), and says which still have an area."""
     clipped = np.clip(bbox, 0, np.tile(size, 2).astype(bbox.dtype))
-    return clipped, (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
+    return clipped, (clipped[:, 2] > clipped[:, 0]) & (clipped[:, 3] > clipped[:, 1])
 
 
 def to_xywh(bbox: Array) -> Array:
-    """COCO's form: left, top, width and height, in float64."""
+    """Returns COCO's form: left, top, width and height, in float64."""
     top, left, bottom, right = bbox.astype(np.float64).T
     return np.column_stack([left, top, right - left, bottom - top])

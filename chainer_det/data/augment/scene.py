@@ -45,7 +45,7 @@ class Scene:
 
     @classmethod
     def of(cls, example: object, iteration: int = 0) -> "Scene":
-        """From a scene, or from an `Example`."""
+        """Makes a scene from an `Example`, and returns a scene as it is."""
         if isinstance(example, Scene):
             return example
         if isinstance(example, tuple | list) and is_label_pair(example):
@@ -100,7 +100,7 @@ class Scene:
         self._move(size, offset)
 
     def crop(self, top: int, left: int, bottom: int, right: int) -> None:
-        """Boxes whose centre is cut off go; the rest are clipped."""
+        """Crops the canvas. It drops the objects whose centre is cut off, and clips the others."""
         centres = (self.bbox[:, :2] + self.bbox[:, 2:]) / 2
         inside = ((centres >= (top, left)) & (centres < (bottom, right))).all(axis=1)
         self._move((bottom - top, right - left), (-top, -left))
@@ -115,7 +115,7 @@ class Scene:
         self._view(lambda plane: plane[visible[0], visible[1]])
 
     def render(self, size: Size, interpolation: int = cv2.INTER_LINEAR) -> Sample:
-        """The canvas at `size`."""
+        """Carries out the noted changes, and returns the canvas resized to `size`."""
         sample, scale = self._sample, np.divide(size, self.size)
         extent = np.array(sample.size)
         start = np.rint(self._offset * scale).astype(int)
@@ -178,7 +178,7 @@ class Augmentation(abc.ABC):
         """Change `scene`, drawing from `rng` alone."""
 
     def __call__(self, example: Example) -> Example:
-        """For use as a ChainerCV transform, drawing from NumPy's global generator."""
+        """Acts as a ChainerCV transform, and draws from NumPy's global generator."""
         scene = Scene.of(example)
         self.apply(scene, np.random.default_rng(np.random.randint(1 << 31)))
         return scene.to_example()

@@ -95,7 +95,7 @@ def _folder_node(kind: str, labels: Path, images: Path, description: str) -> Nod
 
 
 def _is_uniform(node: Node, labels: Path, images: Path, inventory: Inventory) -> bool:
-    """Whether all below is laid out alike. YOLO would take an unlabelled image for an empty one."""
+    """Returns whether all subfolders are laid out alike. YOLO takes unlabelled images as empty."""
     if node["type"] == "YOLO":
         return inventory.is_all_labelled(node)
     return all(

@@ -51,13 +51,13 @@ _SIGNS = {
 
 
 def split_in(name: str) -> str | None:
-    """The split that a name such as `instances_val2017` speaks of."""
+    """Returns the split that a name such as `instances_val2017` speaks of."""
     splits = {_SPLITS[word] for word in SPLIT_WORD.findall(name.lower())}
     return splits.pop() if len(splits) == 1 else None
 
 
 def head(path: Path) -> str | None:
-    """The beginning of a file, or None if it cannot be read."""
+    """Returns the beginning of a file, or None if it cannot be read."""
     try:
         if not path.is_file():  # Opening a pipe would wait.
             return None
@@ -81,7 +81,7 @@ def format_of(path: Path) -> str | None:
 
 
 def first_image(path: Path) -> str | None:
-    """The name of an image in a COCO, CVAT or CSV file, if one stands near its beginning."""
+    """Returns the name of an image near the beginning of a COCO, CVAT or CSV file, if any."""
     try:
         if path.suffix.lower() in TABLES and path.is_file():
             rows = Rows(path, "latin-1")  # Any bytes pass; the reader minds the encoding.
@@ -123,11 +123,11 @@ class Folder:
         return [Folder(self.path / name) for name in sorted(names)]
 
     def named(self, *names: str) -> list["Folder"]:
-        """The subfolders of these names in any letter case, in the order of `names`."""
+        """Returns the subfolders of these names in any letter case, in the order of `names`."""
         return [f for name in names for f in self.subfolders if fold(f.path.name) == fold(name)]
 
     def split_folders(self) -> list[tuple[str, "Folder"]]:
-        """The subfolders with a name such as `valid` or `train2017`, each after its split."""
+        """Returns each subfolder with a name such as `valid` or `train2017`, with its split."""
         found = [(split, f) for f in self.subfolders if (split := split_in(f.path.name))]
         return found if len(found) <= N_SAMPLED else []
 
@@ -144,7 +144,7 @@ class Folder:
 
     @functools.cached_property
     def files(self) -> dict[str, list[Path]]:
-        """By format, the folder's own annotation files. Of many, only a sample is opened."""
+        """Returns the folder's own annotation files by format. Of many, it opens only a sample."""
         by_suffix: dict[str, list[str]] = {suffix: [] for suffix in (*_SIGNS, *TABLES)}
         for entry in self._entries:
             by_suffix.get("." + entry.name.rpartition(".")[2].lower(), []).append(entry.name)
@@ -158,6 +158,6 @@ class Folder:
         return found
 
     def holds(self, kind: str, depth: int = 3) -> bool:
-        """Whether files of this format lie here, or in the first few folders below."""
+        """Returns whether files of this format lie here, or in the first few folders below."""
         below = self.subfolders[:3] if depth else []
         return kind in self.files or any(folder.holds(kind, depth - 1) for folder in below)

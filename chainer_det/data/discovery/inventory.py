@@ -139,7 +139,7 @@ class Inventory:
         return by_folder[nearest]
 
     def is_all_labelled(self, node: AnyNode) -> bool:
-        """Whether every image in the node's folder of images has labels that it reads."""
+        """Returns whether every image in the node's folder of images has labels that it reads."""
         return len(self.images_of([node])) == len(self._image_folder(Path(node["images"])).files)
 
     @functools.cached_property

@@ -50,7 +50,7 @@ logger = logging.getLogger(__package__)
 
 
 def find_exports(path: Path) -> list[Export]:
-    """Every reading of a folder or a file. A folder is searched at most a few levels deep."""
+    """Returns every way to read a folder or a file. It searches only a few levels deep."""
     if path.is_dir():
         folder = Folder(path)
         return _in_folder(folder) or _part_of_yolo(path) or _further_down(folder, 2)
@@ -98,7 +98,7 @@ def _list_of_images(path: Path) -> list[Export]:
 
 
 def why_no_export(path: Path) -> str:
-    """The rest of a sentence about a path in which nothing was found."""
+    """Returns the rest of a sentence about a path in which nothing was found."""
     if not path.is_dir():
         return (
             "is not an annotation file, nor a folder, nor a list of YOLO or VOC images. "
@@ -136,7 +136,7 @@ def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:
 
 
 def _further_down(folder: Folder, depth: int) -> list[Export]:
-    """An archive unpacks into a folder of its own, and people label a folder at a time."""
+    """Searches the subfolders, since archives unpack into one and people label one at a time."""
     if not depth:
         return []
     found = [e for sub in folder.subfolders[:N_SAMPLED] for e in _in_folder(sub)]
@@ -252,13 +252,13 @@ def _has_images(entry: Path, description: Description) -> bool:
 
 
 def _is_labelled(entry: Path) -> bool:
-    """A list of images is taken to be."""
+    """Returns whether a split has labels. A list of images counts as labelled."""
     places = [*label_folders(entry), *label_folders(entry.resolve())]
     return not entry.is_dir() or any(Folder(place).holds("YOLO") for place in places)
 
 
 def _part_of_yolo(path: Path) -> list[Export]:
-    """A split's folder or list, whose description lies further up."""
+    """Reads a split's folder or list, whose description lies further up."""
     for parent in path.parents[:2]:
         for file in Folder(parent).files.get(YOLO_DESCRIPTION, []):
             with contextlib.suppress(UserError):
@@ -349,7 +349,7 @@ def _cvat_subsets(file: Path) -> list[str]:
 
 
 def _images_of(file: Path, root: Folder) -> Path:
-    """The likeliest folder that has the file's first image, or else the likeliest."""
+    """Returns the likeliest folder that has the file's first image, or else the likeliest."""
     general = root.named(*IMAGE_FOLDERS)
     # `instances_train2017.json` describes `train2017`, or else `train`.
     names = (file.stem, file.stem.partition("_")[2])

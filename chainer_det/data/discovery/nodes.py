@@ -33,7 +33,7 @@ def spell_out_for_training(data: object, place: Place) -> object:
 
 
 def spell_out(data: object, place: Place, trains: bool = False) -> object:
-    """A copy of the config's `data` without `path`, whose datasets all have a `type`."""
+    """Returns a copy of the config's `data` without `path`, whose datasets all have a `type`."""
     if is_paths(data):
         data = with_path(data, place.origin)
     if not isinstance(data, dict):
@@ -203,7 +203,7 @@ def _exports_at(written: object, place: Place) -> tuple[Path, list[Export]]:
 
 
 def _announced(place: Place, nodes: list[Node], options: Mapping[str, object]) -> object:
-    """The value for a config: the found nodes, with the user's own options."""
+    """Returns the value for a config: the found nodes, with the user's own options."""
     origin, items = replace(place.origin, text=None), Items()
     if beyond := [key for key in options if str(key).isdecimal() and int(key) >= len(nodes)]:
         raise UserError(f"{place}.{beyond[0]}: {len(nodes)} datasets were found, numbered from 0")

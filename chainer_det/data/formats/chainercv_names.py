@@ -37,7 +37,7 @@ def chainercv_label_names(dataset: object) -> tuple[str, ...] | None:
 
 
 def _coco_names(dataset: COCOBboxDataset) -> tuple[str, ...] | None:
-    """From its file, which may be the user's own. It keeps only the ids and the image folder."""
+    """Reads the names from the dataset's file, since ChainerCV keeps only their ids."""
     own = f"instances_{Path(dataset.img_root).name}.json"
     files = Path(dataset.data_dir, "annotations").glob("instances_*.json")
     for file in sorted(files, key=lambda file: (file.name != own, file)):

@@ -23,13 +23,13 @@ from chainer_det.data.formats.coco_boxes import (
     Id,
     column,
     may_be_brush_mask,
+    numbers_in,
     plain_boxes,
     read_box,
 )
 from chainer_det.data.formats.parsing.finding_files import ImageFolder, require_folder
 from chainer_det.data.formats.parsing.geometry import ROTATED
 from chainer_det.data.formats.parsing.json_file import parse_json
-from chainer_det.data.formats.parsing.numbers import optional_number
 from chainer_det.data.names import Placeholders, tidy
 from chainer_det.data.validation.cleaning import EMPTY, SIZE_ZERO
 from chainer_det.data.validation.problems import ErrorList, Problems, advising_encoding, setting
@@ -174,8 +174,7 @@ def _to_annotations(
     for category in categories:
         if not tidy(str(category.name)):
             raise UserError(f"{path}: the category {category.id!r} has an empty name")
-    sizes = np.array([(optional_number(i.height), optional_number(i.width)) for i in images])
-    sizes = sizes.reshape(-1, 2)
+    sizes = np.column_stack([numbers_in(images, "height"), numbers_in(images, "width")])
     zero = [f"{path}: images[{n}]" for n, i in enumerate(images) if 0 in (i.height, i.width)]
     problems.add(SIZE_ZERO, zero, len(zero))
     table = Annotations(
@@ -255,7 +254,7 @@ def _read_boxes(
     problems: Problems,
     fields: FieldList,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the usable entries, and for each its corners, area and two flags."""
+    """Returns the usable entries' positions, and for each its corners, area and two flags."""
     is_xyxy, errors = box_format == "xyxy" if box_format else None, ErrorList()
     values = np.zeros((len(entries), 7))
     usable = np.zeros(len(entries), bool)
@@ -296,7 +295,7 @@ def _file_name(image: _Image, path: Path) -> str:
 def _positions(
     path: Path, kind: str, ids: list[Id], wanted: Sequence[Id | None], lines: np.ndarray
 ) -> np.ndarray:
-    """Where each wanted id stands in `ids`. 7 and "7" are one id, unless both are listed."""
+    """Returns each wanted id's position in `ids`. 7 and "7" are one id, unless both occur."""
     positions: dict[Id | None, int] = {}
     for position, id in enumerate(ids):
         if positions.setdefault(id, position) != position:

@@ -72,7 +72,7 @@ class Box(NamedTuple):
 
 
 def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Problems) -> Box | None:
-    """None if the annotation has no geometry. `is_xyxy` is None unless the config says."""
+    """Returns None if the entry has no geometry. `is_xyxy` is None unless the config says."""
     corners = _written_corners(entry, is_xyxy, where)
     if corners is None:
         corners = _around_segmentation(entry.segmentation, where)
@@ -105,7 +105,7 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Prob
 
 
 def may_be_brush_mask(entry: Annotation) -> bool:
-    """Whether only `iscrowd` marks it, and it has run lengths. CVAT writes every mask so."""
+    """Returns whether it has run lengths and only `iscrowd` marks it, as CVAT writes any mask."""
     attributes = entry.attributes.items() if isinstance(entry.attributes, dict) else ()
     marks = [entry.is_crowd, *(v for key, v in attributes if plain_name(key) in CROWD_NAMES)]
     has_runs = memoryview(entry.segmentation)[:1] == b"{"
@@ -114,6 +114,16 @@ def may_be_brush_mask(entry: Annotation) -> bool:
 
 def column(entries: Sequence[object], name: str) -> list[Any]:
     return list(map(operator.attrgetter(name), entries))
+
+
+def numbers_in(entries: Sequence[object], name: str) -> Array:
+    """Returns the `optional_number` of each entry's value."""
+    values = column(entries, name)
+    try:
+        numbers = np.fromiter(values, float, len(values))
+    except (TypeError, ValueError, OverflowError):
+        return np.fromiter(map(optional_number, values), float, len(values))
+    return np.where(abs(numbers) < 1e300, numbers, 0)
 
 
 def plain_boxes(entries: list[Annotation]) -> tuple[Array, Array]:
@@ -132,12 +142,8 @@ def plain_boxes(entries: list[Annotation]) -> tuple[Array, Array]:
     corners = np.zeros((len(entries), 4))
     corners[is_plain] = np.fromiter(numbers, float, 4 * is_plain.sum()).reshape(-1, 4)
     corners[:, 2:] += corners[:, :2]
-    areas = column(entries, "area")
-    try:
-        area = np.fromiter(areas, float, len(areas))
-    except (TypeError, ValueError, OverflowError):
-        area = np.fromiter(map(optional_number, areas), float, len(areas))
-    area = np.where((area != 0) & (abs(area) < 1e300), area, np.nan)
+    area = numbers_in(entries, "area")
+    area[area == 0] = np.nan
     return is_plain & ~np.isnan(corners).any(axis=1), np.column_stack([corners, area])
 
 

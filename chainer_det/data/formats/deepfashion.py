@@ -69,7 +69,7 @@ def _in_split(root: Path, boxes: Listing, split: str) -> Listing:
 
 
 def _read(root: Path, name: str, n_values: int) -> tuple[Path, Listing]:
-    """A list's rows: line, name and values. Its first two lines are a count and the headings."""
+    """Returns each row's line, name and values. The count and the headings are skipped."""
     folders = [root, *(child(root, folder) for folder in ("Anno", "Anno_coarse", "Eval"))]
     path = next(filter(None, (child(folder, name) for folder in folders if folder)), None)
     if path is None:

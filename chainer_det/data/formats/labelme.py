@@ -125,7 +125,7 @@ class LabelMe(AnnotatedImages):
 
 @advising_encoding()
 def _read(path: Path, encoding: str | None) -> _File | None:
-    """None for the JSON file of some other program."""
+    """Returns None for the JSON file of some other program."""
     content = parse_json(path, encoding, _File | list[msgspec.Raw], "a LabelMe file")
     if not isinstance(content, _File) or content == _File():
         return None

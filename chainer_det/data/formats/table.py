@@ -167,7 +167,7 @@ class _Table:
         )
 
     def _corners(self, row: dict[str, str], cells: list[str], where: str) -> XYXY | None:
-        """None for a row of blanks or zeros, which marks an image without objects."""
+        """Returns None for a row of blanks or zeros, which marks an image without objects."""
         if all(row[role].lower() in NO_VALUE for role in self.form):
             return None
         if self._points:
@@ -214,7 +214,7 @@ class _Table:
         return number(text, where, role, self._decimal_comma)
 
     def _shows_decimal_commas(self, rows: Rows) -> bool:
-        """Whether some coordinate has a comma that cannot separate thousands."""
+        """Returns whether some coordinate has a comma that cannot separate thousands."""
         places = [self._roles[role] for role in self.form]
         values = (cells[at] for _, cells in rows for at in places if at < len(cells))
         return any(re.fullmatch(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))", value) for value in values)

@@ -49,7 +49,7 @@ Columns = dict[str, int]
 
 
 def point_columns(cells: list[str], roles: Columns) -> list[int]:
-    """The columns x1, y1, x2, y2, x3, y3 and so on, if the box's corners are a polygon's."""
+    """Returns the columns x1, y1, x2, y2, x3, y3 and so on, if the table holds polygons."""
     headings = [plain_name(cell) for cell in cells]
     points = sorted(int(name[1:]) for name in headings if re.fullmatch(r"x\d{1,4}", name))
     names = [f"{axis}{point}" for point in points for axis in "xy"]

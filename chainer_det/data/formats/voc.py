@@ -137,7 +137,7 @@ def _read_all(
 
 
 def _find_xml_folder(root: Path) -> Path:
-    """The first usual folder that has XML files, since `labels` may hold another format's."""
+    """Returns the first usual folder with XML files. `labels` may hold another format's."""
     named = filter(None, (child(root, name) for name in _XML_FOLDERS))
     return next((folder for folder in named if files_under(folder, (".xml",))), root)
 
@@ -165,7 +165,7 @@ def _find_split(root: Path, split: str) -> Path:
 
 @advising_encoding()
 def _listed(split_list: Path, names: list[str], encoding: str | None) -> list[str]:
-    """The XML files that a list names by id, by path, or with VOC's per-class 1 and -1."""
+    """Returns the XML files that a list names by id, by path, or with VOC's 1 and -1."""
     exact = {name[:-4]: name for name in names}
     folded = {fold(id): name for id, name in exact.items()}
     chosen: dict[str, None] = {}

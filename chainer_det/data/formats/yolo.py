@@ -139,7 +139,7 @@ def _number_classes(
 
 
 def label_folders(folder: Path) -> list[Path]:
-    """Under `labels` where the images lie under `images`, or else beside them. Best first."""
+    """Returns the folders that may hold the labels of these images, the likeliest first."""
     for parent in (folder, *folder.parents):
         if fold(parent.name) in ("images", "jpegimages"):
             labels = child(parent.parent, "labels") or parent.parent / "labels"
@@ -156,7 +156,7 @@ class _LabelFiles:
         self._folders: dict[str, dict[str, list[str]]] = {}
 
     def candidates(self) -> list[str]:
-        """Every file that `find` could return."""
+        """Returns every file that `find` could return."""
         folders = sorted({os.path.dirname(stem) for stem in self._image_stems})
         return [f for folder in folders for group in self._by_stem(folder).values() for f in group]
 
@@ -191,7 +191,7 @@ class _LabelFiles:
 
 
 def is_image_list(path: Path) -> bool:
-    """Whether the first line of a text file names an image."""
+    """Returns whether the first line of a text file names an image."""
     try:
         return any(is_image_name(text) for _, text in read_lines(path)[:1])
     except UserError:
@@ -203,7 +203,7 @@ def _stem(label_file: str) -> str:
 
 
 def _text_files(folders: list[Path]) -> list[str]:
-    """For each stem, the file in the first folder that has one."""
+    """Returns, for each stem, the file in the first folder that has one."""
     places = (str(place) for place in reversed(folders))
     files = (f"{p}/{name}" for p in places for name in glob.glob("*.[tT][xX][tT]", root_dir=p))
     return list({_stem(file): file for file in files}.values())
@@ -246,7 +246,7 @@ def _without_strays(files: list[str], labels: _LabelFiles, problems: Problems) -
 
 
 def _unique_ids(files: list[str]) -> list[str]:
-    """A file's stem, or where stems repeat, its path below the folder that they share."""
+    """Returns each file's stem, or where stems repeat, its path below their shared folder."""
     by_stem = defaultdict(list)
     for file in files:
         by_stem[Path(file).stem].append(file)

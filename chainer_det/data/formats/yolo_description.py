@@ -134,7 +134,7 @@ class Description:
         return [key for key in SPLITS if self._settings.get(key)]
 
     def entries(self, split: str, problems: Problems) -> list[Path]:
-        """The split's image folders and list files."""
+        """Returns the split's image folders and list files."""
         keys = (split.lower(), *VALIDATION) if split.lower() in VALIDATION else (split.lower(),)
         key = next((key for key in keys if self._settings.get(key)), None)
         if key is None:
@@ -190,7 +190,7 @@ class Description:
         return found
 
     def _locate(self, text: str, base: str) -> _Located | None:
-        """A path where Ultralytics looks, or else its longest ending beside the description."""
+        """Finds a path where Ultralytics looks, or else its longest ending beside the file."""
         written = text.strip().replace("\\", "/")
         roots = list(self._roots(base.replace("\\", "/")))
         # Ultralytics drops a leading `../` that leads nowhere, as Roboflow's does.
@@ -216,7 +216,7 @@ class Description:
         return None
 
     def _roots(self, base: str) -> Iterator[Path]:
-        """The folders that `path` may mean. Ultralytics also tries its `datasets` folder."""
+        """Yields the folders that `path` may mean. Ultralytics also tries `datasets`."""
         yield self.folder / base
         if self.path.is_symlink():
             yield self.path.resolve().parent / base

@@ -35,7 +35,7 @@ class BatchOrder:
         self._offset = round(epoch * self.n_samples) - iteration * self.batch_size
 
     def position(self, iteration: int) -> int:
-        """How many samples `iteration` updates have used."""
+        """Returns how many samples `iteration` updates have used."""
         return max(self._offset + iteration * self.batch_size, 0)
 
     def epoch_at(self, iteration: int | Fraction) -> Fraction:
@@ -45,26 +45,26 @@ class BatchOrder:
         return Fraction(max(self._offset + iteration * self.batch_size, 0), self.n_samples)
 
     def iteration_at(self, epoch: Fraction) -> Fraction:
-        """The inverse of `epoch_at`, unrounded."""
+        """Inverts `epoch_at`, without rounding."""
         for (start, first), (end, last) in self._earlier_spans():
             if first <= epoch < last:
                 return start + (end - start) * (epoch - first) / (last - first)
         return (epoch * self.n_samples - self._offset) / self.batch_size
 
     def _earlier_spans(self) -> Iterator[tuple[tuple[int, Fraction], tuple[int, Fraction]]]:
-        """The iteration and the epoch at both ends of each earlier stage."""
+        """Returns the iteration and the epoch at both ends of each earlier stage."""
         ends = [(s.iteration, Fraction(s.position, s.n_samples)) for s in self.earlier_stages]
         return itertools.pairwise([(0, Fraction(0)), *ends])
 
     def with_first_sizes(self) -> "BatchOrder":
-        """The order that the run would have if its sizes had never changed."""
+        """Returns the order that the run would have if its sizes had never changed."""
         if not self.earlier_stages:
             return self
         first = self.earlier_stages[0]
         return BatchOrder(first.n_samples, first.batch_size, self.seed, self._shuffle)
 
     def batch_after(self, iteration: int) -> list[tuple[int, int]]:
-        """The epoch and dataset index of each sample of the next update."""
+        """Returns the epoch and dataset index of each sample of the next update."""
         start = self.position(iteration)
         places = (divmod(p, self.n_samples) for p in range(start, start + self.batch_size))
         if not self._shuffle:

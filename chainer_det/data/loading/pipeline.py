@@ -55,7 +55,7 @@ class Pipeline:
         return [step.end() for step in self.augment if isinstance(step, Until)]
 
     def augmented(self, index: int, rng: np.random.Generator, iteration: int = 0) -> object:
-        """A `Scene`, or whatever the user's dataset or last transform returns."""
+        """Returns a `Scene`, or whatever the user's dataset or last transform returns."""
         seed_host_generators(rng)
         steps = [
             step.step if isinstance(step, Until) else step

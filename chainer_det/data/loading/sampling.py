@@ -20,7 +20,7 @@ class Sampling:
     def of(
         cls, dataset: DetectionDataset, repeat_threshold: float | None, tiles: Tiles | None
     ) -> "Sampling | None":
-        """None if every image comes up once."""
+        """Returns None if every image comes up once in an epoch."""
         indices = range(len(dataset))
         visits, crops = np.ones(len(dataset)), np.ones(len(dataset), int)
         if repeat_threshold:
@@ -31,11 +31,11 @@ class Sampling:
         return None if (visits * crops == 1).all() else cls(visits, crops)
 
     def __len__(self) -> int:
-        """The same in every epoch, so that positions stay a function of the iteration."""
+        """Every epoch has this length, so that positions stay a function of the iteration."""
         return round(float(self.visits @ self.crops))
 
     def epoch(self, rng: np.random.Generator, shuffle: bool) -> Array:
-        """The image of each sample."""
+        """Returns the image of each sample."""
         whole = np.floor(self.visits).astype(int)
         # The fractions are drawn at even steps from a random start, so that their total is fixed.
         order = rng.permutation(len(whole))
@@ -47,7 +47,7 @@ class Sampling:
 
 
 def repeat_factors(labels: list[Array], threshold: float) -> Array:
-    """As for LVIS (Gupta et al., 2019). `labels` holds the distinct classes of each image.
+    """Computes LVIS's repeat factors (Gupta et al., 2019) from each image's distinct classes.
 
     A class in a share `f` of the images below `threshold` has the factor `sqrt(threshold / f)`.
     An image has the largest factor of its classes.

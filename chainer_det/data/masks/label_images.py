@@ -114,7 +114,7 @@ def _counts(values: Array) -> dict[int, int]:
 
 
 def _matching_files(folder: ImageFolder, annotations: Annotations) -> Array:
-    """Each image's mask, or an empty name."""
+    """Returns each image's mask, or an empty name."""
     images = [annotations.file(i) for i in range(len(annotations.files))]
     root, files = os.path.commonpath(list(map(os.path.dirname, images))), []
     owners: dict[str, str] = {}
@@ -130,7 +130,7 @@ def _matching_files(folder: ImageFolder, annotations: Annotations) -> Array:
 
 
 def _listed_beside(folder: Path) -> tuple[MaskClasses, dict[int, str | None]]:
-    """The classes by value and by colour, in CVAT's or LabelMe's list of classes."""
+    """Returns the classes by value and by colour, in CVAT's or LabelMe's list of classes."""
     lists = (child(place, "labelmap.txt", "class_names.txt") for place in (folder, folder.parent))
     path = next(filter(None, lists), None)
     names: list[str] = []
@@ -155,7 +155,7 @@ def _listed_beside(folder: Path) -> tuple[MaskClasses, dict[int, str | None]]:
 
 
 def _implied_classes(folder: Path, annotations: Annotations) -> MaskClasses:
-    """Where the dataset leaves no doubt about the order of its classes."""
+    """Returns the classes by mask value, if the dataset leaves no doubt about their order."""
     names, ids = annotations.label_names, annotations.category_ids
     if folder.name == VOC_FOLDER and set(names) <= set(VOC_NAMES):
         return {VOC_NAMES.index(name): name for name in names}
@@ -166,7 +166,7 @@ def _implied_classes(folder: Path, annotations: Annotations) -> MaskClasses:
 
 
 def _as_table(classes: MaskClasses) -> dict[int, str | None]:
-    """The background's name is empty here."""
+    """Returns the name of each pixel value. The background gets an empty name."""
     if not isinstance(classes, Mapping):
         if classes[0] not in ("background", None):
             raise UserError(
@@ -180,7 +180,7 @@ def _as_table(classes: MaskClasses) -> dict[int, str | None]:
 
 
 def _mask_values(names: Mapping[int, str | None], annotations: Annotations) -> dict[int, int]:
-    """By pixel value or colour, what a `Sample`'s mask holds."""
+    """Maps each pixel value or colour to what a `Sample`'s class mask holds for it."""
     known, values = annotations.label_names, {}
     for key, name in names.items():
         if not name:
@@ -196,7 +196,7 @@ def _mask_values(names: Mapping[int, str | None], annotations: Annotations) -> d
 
 
 def _read(file: str, knows_colours: bool) -> tuple[Array, bool]:
-    """The values, or else the colours as 0xRRGGBB, and whether they are colours."""
+    """Returns the values, or else the colours as 0xRRGGBB, and whether they are colours."""
     with opened(file) as image:
         if image.format == "JPEG":
             raise UserError(f"{file}: JPEG changes values, so a mask must be a PNG or a TIFF")

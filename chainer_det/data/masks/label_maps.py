@@ -23,7 +23,7 @@ def is_label_pair(example: object) -> bool:
 
 
 def checked_mask(values: ArrayLike, size: Size, n_values: int) -> Array:
-    """A user's array as a `Sample`'s mask."""
+    """Checks a user's array, and returns it as a `Sample`'s class mask."""
     mask = np.asarray(values)
     if mask.shape != size or mask.dtype.kind not in "iub":
         raise UserError(
@@ -62,7 +62,7 @@ class LabelMaps(DetectionDataset):
         return Record.of_plain_boxes(i, self._example(i)[1].shape, bbox, label)
 
     def pixels(self, i: int) -> Array:
-        """With the dataset's own values and channels, since the user's model was trained so."""
+        """Keeps the dataset's own values and channels, on which the user's model was trained."""
         return self._example(i)[0].transpose(1, 2, 0)
 
     def mask(self, i: int) -> Array:

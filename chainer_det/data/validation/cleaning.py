@@ -46,7 +46,7 @@ def with_fields_in_pixels(annotations: Annotations) -> Annotations:
 
 
 def clean(annotations: Annotations, inverted: Inverted, repeated: Repeated) -> Annotations:
-    """Boxes in float32 pixels, inside their image and sorted by it. Sizes must be known."""
+    """Returns the boxes in float32 pixels, clipped and sorted by image. Sizes must be known."""
     _refuse(
         annotations,
         ~np.isfinite(annotations.bbox).all(axis=1),
@@ -147,6 +147,8 @@ def _advice_on_shares(annotations: Annotations) -> str:
 def _refuse_normalized(annotations: Annotations) -> None:
     """Refuse fractional boxes within the first pixel, in images that have no larger box."""
     first, second = annotations.bbox[:, :2], annotations.bbox[:, 2:]
+    if not (np.abs(first[:, 0]) + np.abs(second[:, 0] - first[:, 0]) <= 2.02).any():
+        return
     tiny = ((np.abs(first) <= 1.01) & (np.abs(second - first) <= 1.01)).all(axis=1)
     suspect = tiny & (box_areas(annotations.bbox) > 0)
     if suspect.any():
@@ -165,8 +167,10 @@ def _refuse_corners_for_sizes(annotations: Annotations, sizes: Array) -> None:
         return
     first, last_two = annotations.bbox[:, :2], annotations.bbox[:, 2:] - annotations.bbox[:, :2]
     sound_as_corners = (first >= 0) & (last_two >= first) & (last_two <= sizes + 1)
+    if not sound_as_corners.all():
+        return
     overflowing = (annotations.bbox[:, 2:] > sizes + 2).any(axis=1)
-    if sound_as_corners.all() and overflowing.mean() >= 0.1:
+    if overflowing.mean() >= 0.1:
         _refuse(
             annotations,
             overflowing,

@@ -115,8 +115,12 @@ def _images_whose_boxes_fit_one_way(annotations: Annotations) -> tuple[np.ndarra
     """Return the images with a box that fits only the stated size, and only the swapped size."""
     sizes = annotations.sizes[annotations.image]
     corners = annotations.bbox[:, 2:]
-    known = sizes.all(axis=1) & (not annotations.normalized)
-    fits, fits_swapped = ((corners <= s * 1.02 + 1).all(axis=1) for s in (sizes, sizes[:, ::-1]))
+    known = annotations.sizes.all(axis=1)[annotations.image] & (not annotations.normalized)
+    (bottom, right), (height, width) = corners.T, sizes.T * 1.02 + 1
+    fits, fits_swapped = (
+        (bottom <= height) & (right <= width),
+        (bottom <= width) & (right <= height),
+    )
     return (
         np.unique(annotations.image[known & fits & ~fits_swapped]),
         np.unique(annotations.image[known & ~fits & fits_swapped]),

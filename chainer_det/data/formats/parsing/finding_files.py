@@ -15,7 +15,7 @@ MAX_LIST_MEGABYTES = 500
 
 
 def fold(name: str) -> str:
-    """What Windows and macOS take for the same name."""
+    """Returns a key that is equal for names that Windows and macOS take for the same."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -24,7 +24,7 @@ def path_parts(text: str) -> list[str]:
 
 
 def child(folder: Path, *names: str) -> Path | None:
-    """The first of `names` that is in `folder`: as spelt, or else in another letter case."""
+    """Returns the first of `names` that is in `folder`: as spelt, or else in another case."""
     return Listing(folder).child(*names)
 
 
@@ -51,7 +51,7 @@ class Listing:
 
 
 def files_under(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
-    """Sorted relative paths, without hidden files and the forks that macOS puts in archives."""
+    """Returns sorted relative paths, without hidden files and the forks in macOS archives."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(os.path.realpath(parent))
@@ -68,7 +68,7 @@ def files_under(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
-    """The numbered lines that are not blank."""
+    """Returns the numbered lines that are not blank."""
     lines = enumerate(read_text(path, MAX_LIST_MEGABYTES, encoding).split("\n"), 1)
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
@@ -96,7 +96,7 @@ class ImageFolder:
         return files_under(self.folder, SUFFIXES)
 
     def resolve(self, name: str) -> str:
-        """The image's path, or where it was expected."""
+        """Returns the image's path, or where it was expected."""
         return self.find(name) or os.path.join(self.folder, name.strip().replace("\\", "/"))
 
     def find(self, name: str) -> str | None:
@@ -120,7 +120,7 @@ class ImageFolder:
         return index
 
     def _by_ending(self, name: str) -> str | None:
-        """The file that shares most of the path. Then an exact spelling wins, then the suffix."""
+        """Finds the file that shares most of the path. Exact spelling, then suffix, break ties."""
         spelt = path_parts(name) or [""]
         wanted = [fold(part) for part in spelt]
         fits: dict[str, tuple[int, ...]] = {}

@@ -16,7 +16,7 @@ def around_centre(x: float, y: float, width: float, height: float) -> XYXY:
 
 
 def around_rotated(box: Sequence[float], radians: float) -> XYXY:
-    """For a box that is rotated about its centre, in either direction."""
+    """Returns the upright box around one that is turned about its centre, in either direction."""
     left, top, right, bottom = box
     width, height = right - left, bottom - top
     if min(width, height) <= 0:  # It stays empty or inverted, and is reported as that.
@@ -51,6 +51,6 @@ def ellipse(x: float, y: float, rx: float, ry: float, radians: float = 0) -> lis
 
 
 def around_points(coordinates: Sequence[float]) -> XYXY:
-    """For x1, y1, x2, y2 and so on."""
+    """Returns the box around the points x1, y1, x2, y2 and so on."""
     xs, ys = coordinates[0::2], coordinates[1::2]
     return min(xs), min(ys), max(xs), max(ys)

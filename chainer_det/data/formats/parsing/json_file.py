@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def parse_json(path: Path, encoding: str | None, kind: type[T] | UnionType, wording: str) -> T:
-    """The file as a `kind`, which messages call `wording`. NaN and Infinity are read as null."""
+    """Parses the file as a `kind`, which messages call `wording`. NaN and Infinity become null."""
     # Copying and decoding a large file takes as long as parsing it, and plain UTF-8 needs neither.
     # Whatever fails here is read again below, which mends it or names the cause.
     with contextlib.suppress(OSError, ValueError, RecursionError):

@@ -18,7 +18,7 @@ _FLAGS = {
 
 
 def plain_name(heading: str) -> str:
-    """Without case, spaces, punctuation or the unit of pixels."""
+    """Removes case, spaces, punctuation and the unit of pixels from a heading."""
     return re.sub(r"[\W_]", "", re.sub(r"\((px|pixels?)\)", "", heading.casefold()))
 
 
@@ -41,7 +41,7 @@ def number(text: str, where: str, what: str, decimal_comma: bool = False) -> flo
 
 
 def optional_number(value: object) -> float:
-    """The number in a field that need not hold one, or else 0."""
+    """Returns the number in a field that need not hold one, or else 0."""
     if isinstance(value, str) and is_number(value):
         value = float(value.replace(",", "."))
     return float(value) if isinstance(value, (int, float)) and abs(value) < 1e300 else 0
@@ -56,7 +56,7 @@ def number_list(text: str, where: str, what: str) -> list[float]:
 
 
 def image_side(text: str, where: str, what: str) -> int:
-    """A width or height; 0 if the file does not say."""
+    """Returns a width or height; 0 if the file does not say."""
     value = number(text, where, what) if text.strip().lower() not in NO_VALUE else 0
     if not 0 <= value < 1 << 31:
         raise UserError(f"{where}: {what} cannot be {text.strip()}")
