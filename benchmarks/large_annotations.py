@@ -51,11 +51,9 @@ def read(reader: str, path: str) -> None:
     from chainer_det.data import COCO
     from chainer_det.data.loading.workers import WorkerPool
 
-    before, started = megabytes("status", "VmRSS"), time.perf_counter()
+    before, started = megabytes("status", "VmRSS"), time.process_time()
     dataset = COCO(path) if reader == "chainer_det" else coco.COCO(path)
-    line = (
-        f"{time.perf_counter() - started:6.2f} s, {megabytes('status', 'VmHWM') - before:5.0f} MB"
-    )
+    line = f"{time.process_time() - started:6.2f} CPU s, {megabytes('status', 'VmHWM') - before:5.0f} MB"
     if reader == "chainer_det":
 
         def visit_all(_: None) -> float:
