@@ -76,7 +76,7 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
                 logger.warning(f"data.{name}: {problem}")
         if absent := absent_classes(splits.datasets.get("valid", ())):
             logger.warning(
-                f"data.valid has no boxes of {listing(absent, 20)}, so the scores, the best "
+                f"data.valid has no example of {listing(absent, 20)}, so the scores, the best "
                 "weights and the best threshold take no account of that."
             )
         if saved:

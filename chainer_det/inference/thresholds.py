@@ -54,7 +54,7 @@ class Thresholds:
         if self.best is not None:
             return Threshold(self.best, "the best F1 on the validation data")
         if requested is None:
-            return Threshold(DEFAULT, "the default, until `eval` finds the best for these weights")
+            return Threshold(DEFAULT, "the default, as no best is saved for these weights")
         if self._run is None:
             raise UserError("these weights have no best threshold; give a number")
         raise UserError(

@@ -24,7 +24,8 @@ def default_of(parameter):
 
 
 def arguments_of(target):
-    return {name: default_of(parameter) for name, parameter in parameters_of(target).items()}
+    named = ((name, p) for name, p in parameters_of(target).items() if p.kind != p.VAR_KEYWORD)
+    return {name: default_of(parameter) for name, parameter in named}
 
 
 def flags_of(command):
