@@ -2,7 +2,8 @@
 
 import abc
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -12,7 +13,10 @@ from chainer.backends.cuda import to_cpu
 
 from chainer_det.data.images import to_chw
 from chainer_det.errors import UserError
+from chainer_det.models.backbones.base import check_backbone_weights, load_backbone_weights
 from chainer_det.models.weights.layout import WeightLayout
+from chainer_det.models.weights.npz import Arrays
+from chainer_det.models.weights.pretrained import load_chainercv_model, require_source
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import Prediction, as_chainercv
 from chainer_det.tasks.base import Task
@@ -52,6 +56,11 @@ class DetectorModel(chainer.Chain):
     max_candidates: int | None = None  # For each class, before suppression.
     mean: Array  # (3, 1, 1): subtracted from the input.
     weight_layout: WeightLayout
+    # `pretrained` goes to the backbone at this path, such as "extractor.base". Without a path, it
+    # is a name in `published_urls`, a file of ChainerCV's, or what `from_timm` converts.
+    backbone_path: str | None = None
+    published_urls: Mapping[str, str] = {}
+    from_timm: Callable[..., Arrays] | None = None
     max_detections: int | None = None  # In one image.
     tasks: tuple[Task, ...] = (BOXES,)
 
@@ -62,13 +71,22 @@ class DetectorModel(chainer.Chain):
     def set_input_size(self, size: int | Size) -> None:
         """Makes the model predict at another size than it was built for, with the same weights."""
 
-    @abc.abstractmethod
     def check_pretrained(self, source: str | Path) -> None:
-        """Refuses a `pretrained` that cannot work, without downloading it."""
+        """Refuse a `pretrained` that cannot work, without downloading it."""
+        if self.backbone_path:
+            check_backbone_weights(attrgetter(self.backbone_path)(self), source)
+        else:
+            require_source(source, list(self.published_urls))
 
-    @abc.abstractmethod
     def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        """Loads a backbone or a whole detector, whose classes are matched to `label_names`."""
+        """Load `pretrained`. With `label_names`, a whole detector's classes are matched by name."""
+        self.check_pretrained(source)
+        if self.backbone_path:
+            load_backbone_weights(attrgetter(self.backbone_path)(self), source)
+        else:
+            load_chainercv_model(
+                self, source, self.published_urls, self.weight_layout, self.from_timm, label_names
+            )
 
     def detection_limit(self) -> int | None:
         """Returns the most objects that it can find in one image, if there is a limit."""

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -19,17 +19,14 @@ class Bar(tqdm):
 
     monitor_interval = 0
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # Some terminals report a size of 0, at which tqdm would show nothing.
+        columns, rows = shutil.get_terminal_size()
+        options.update(leave=False, miniters=1, ncols=columns - 1, nrows=rows)
+        super().__init__(*args, **options)
+
 
 Bar.set_lock(threading.RLock())
-
-
-def terminal_size() -> tuple[int, int]:
-    """Return the columns and rows for a bar.
-
-    Some terminals report 0, and tqdm then shows nothing.
-    """
-    columns, rows = shutil.get_terminal_size()
-    return columns - 1, rows
 
 
 def is_terminal(stream: TextIO) -> bool:
@@ -49,10 +46,7 @@ def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterat
     if launched_as()[0] != 0:
         yield from items
     elif is_terminal(sys.stderr):
-        columns, rows = terminal_size()
-        yield from Bar(
-            items, doing, total, leave=False, delay=2, miniters=1, ncols=columns, nrows=rows
-        )
+        yield from Bar(items, doing, total, delay=2)
     else:
         of_all = f"/{total}" if total else ""
         due = time.monotonic() + 6

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Annotated
 
 import chainer
@@ -16,12 +15,7 @@ from chainer.backends.cuda import to_cpu
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.kernels.replay import constant
 from chainer_det.models import decoding
-from chainer_det.models.backbones.base import (
-    check_backbone_weights,
-    feature_maps,
-    input_mean,
-    load_backbone_weights,
-)
+from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import resized, round_up, stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
@@ -45,6 +39,7 @@ class AnchorFree(DetectorModel):
     the candidates that overlap a detection by that IoU refine its box.
     """
 
+    backbone_path = "backbone"
     weight_layout = WeightLayout(("backbone/",), CLASS_ROWS)
     max_detections: int
 
@@ -86,12 +81,6 @@ class AnchorFree(DetectorModel):
         if preset not in ("visualize", "evaluate"):
             raise ValueError("preset must be visualize or evaluate")
         self.score_thresh = 0.4 if preset == "visualize" else self.lowest_score
-
-    def check_pretrained(self, source: str | Path) -> None:
-        check_backbone_weights(self.backbone, source)
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        load_backbone_weights(self.backbone, source)
 
     def set_input_size(self, size: int | Size) -> None:
         insize = size if isinstance(size, int) else round(math.sqrt(size[0] * size[1]))

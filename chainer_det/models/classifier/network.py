@@ -1,7 +1,6 @@
 """A backbone, global average pooling and one linear layer."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Annotated
 
 import chainer
@@ -16,12 +15,7 @@ from chainer_det.config.kinds import Count, InSlot, NameOrPath
 from chainer_det.data.augment.classification import LabelledScene, crop_centre
 from chainer_det.data.augment.geometry import Scale
 from chainer_det.data.images import to_pixels
-from chainer_det.models.backbones.base import (
-    check_backbone_weights,
-    feature_maps,
-    input_mean,
-    load_backbone_weights,
-)
+from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
@@ -38,6 +32,7 @@ class Classifier(DetectorModel):
     usual resize to 256 and crop to 224.
     """
 
+    backbone_path = "backbone"
     weight_layout = WeightLayout(("backbone/",), (ClassRows("fc/[Wb]", n_leading=0),))
 
     def __init__(
@@ -70,12 +65,6 @@ class Classifier(DetectorModel):
         if preset not in ("visualize", "evaluate"):
             raise ValueError("preset must be visualize or evaluate")
         self.score_thresh = 0.5 if preset == "visualize" else 0
-
-    def check_pretrained(self, source: str | Path) -> None:
-        check_backbone_weights(self.backbone, source)
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        load_backbone_weights(self.backbone, source)
 
     def set_input_size(self, size: int | Size) -> None:
         self.size: Size = (size, size) if isinstance(size, int) else size

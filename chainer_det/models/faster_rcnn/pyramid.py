@@ -14,12 +14,7 @@ from chainercv.links.model import fpn
 from chainer_det.config.kinds import Count, InSlot, NameOrPath
 from chainer_det.errors import UserError
 from chainer_det.kernels.cpu.roi_functions import RoIAlign
-from chainer_det.models.backbones.base import (
-    check_backbone_weights,
-    feature_maps,
-    input_mean,
-    load_backbone_weights,
-)
+from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.faster_rcnn.prediction import CLASS_ROWS, TwoStagePrediction
 from chainer_det.models.inputs import run_on_zeros
 from chainer_det.models.layers.top_down import TopDown
@@ -72,7 +67,7 @@ class _OnChainerCVResNet(_Pyramidal):
         del self.bbox_head
         with self.init_scope():
             self.bbox_head = _CompiledHead(n_fg_class + 1, self.extractor.scales)
-        self._urls = sources.urls_of(self._models, self._imagenet)
+        self.published_urls = sources.urls_of(self._models, self._imagenet)
         self._complete(pretrained)
 
     def check_pretrained(self, source: str | Path) -> None:
@@ -83,13 +78,7 @@ class _OnChainerCVResNet(_Pyramidal):
                 "weights, or the model {type: FasterRCNN, backbone: {type: ResNet50}}, which "
                 "takes timm's."
             )
-        sources.require_source(source, list(self._urls))
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        self.check_pretrained(source)
-        sources.load_chainercv_model(
-            self, source, self._urls, self.weight_layout, None, label_names
-        )
+        super().check_pretrained(source)
 
 
 class FasterRCNNFPNResNet50(_OnChainerCVResNet, fpn.FasterRCNNFPNResNet50):
@@ -112,6 +101,7 @@ class FasterRCNN(_Pyramidal):
     `max_detections`, prediction takes at least two proposals for each.
     """
 
+    backbone_path = "extractor.base"
     trains_extractor_statistics = True
 
     def __init__(
@@ -149,12 +139,6 @@ class FasterRCNN(_Pyramidal):
         )
         self.stride = round(1 / scales[-2])
         self._complete(pretrained)
-
-    def check_pretrained(self, source: str | Path) -> None:
-        check_backbone_weights(self.extractor.base, source)
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        load_backbone_weights(self.extractor.base, source)
 
 
 class _Pyramid(TopDown):

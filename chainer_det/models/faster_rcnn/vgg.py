@@ -51,7 +51,7 @@ class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
         # This skips ChainerCV's constructor for VGG16, which would build a head of its own.
         faster_rcnn.FasterRCNN.__init__(self, extractor, rpn, head, _MEAN, min_size, max_size)
         run_on_zeros(self.extractor, 1, 3, 16, 16)
-        self._urls = sources.urls_of(self._models, VGG16._models)
+        self.published_urls = sources.urls_of(self._models, VGG16._models)
         if pretrained:
             self.load_pretrained(pretrained)
 
@@ -63,16 +63,7 @@ class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
         std, mean = (self.xp.asarray(v) for v in (self.loc_normalize_std, self.loc_normalize_mean))
         return rois, locs.array.reshape(len(rois), self.n_class, 4) * std + mean, logits.array
 
-    def check_pretrained(self, source: str | Path) -> None:
-        sources.require_source(source, list(self._urls))
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        self.check_pretrained(source)
-        sources.load_chainercv_model(
-            self, source, self._urls, self.weight_layout, self._from_timm, label_names
-        )
-
-    def _from_timm(self, source: str | Path) -> Arrays:
+    def from_timm(self, source: str | Path) -> Arrays:
         arrays = {}
         for name, (filters, bias) in timm.read_vgg16(source, self.mean).items():
             hidden = name.startswith("fc")

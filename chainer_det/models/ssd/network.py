@@ -14,13 +14,7 @@ from chainercv.links.model import ssd
 
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.models import decoding
-from chainer_det.models.backbones.base import (
-    check_backbone_weights,
-    feature_maps,
-    input_mean,
-    load_backbone_weights,
-    map_sizes,
-)
+from chainer_det.models.backbones.base import feature_maps, input_mean, map_sizes
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import fit_inside, resized, run_on_zeros, stack_images
 from chainer_det.models.layers.top_down import TopDown
@@ -105,20 +99,11 @@ class _OnVGG16(SSDPrediction):
         super().__init__(n_fg_class=n_fg_class)
         self.mean = self.mean.astype(np.float32)  # Integers would make the input float64.
         self.multibox(run_on_zeros(self.extractor, 1, 3, *frame_of(self)))
+        self.published_urls = sources.urls_of(self._models)
         if pretrained:
             self.load_pretrained(pretrained)
 
-    def check_pretrained(self, source: str | Path) -> None:
-        sources.require_source(source, list(self._models))
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        self.check_pretrained(source)
-        urls = sources.urls_of(self._models)
-        sources.load_chainercv_model(
-            self, source, urls, self.weight_layout, self._from_timm, label_names
-        )
-
-    def _from_timm(self, source: str | Path) -> Arrays:
+    def from_timm(self, source: str | Path) -> Arrays:
         layers = timm.read_vgg16(source, self.mean)
         # As in the SSD paper, keep every fourth unit, and every third tap of fc6.
         (fc6, fc6_bias), (fc7, fc7_bias) = layers.pop("fc6"), layers.pop("fc7")
@@ -146,6 +131,7 @@ class SSD(SSDPrediction):
     overlap a detection by that IoU refine its box.
     """
 
+    backbone_path = "extractor.base"
     clips_boxes = True
     weight_layout = WeightLayout(("extractor/base/",), CLASS_ROWS)
 
@@ -198,12 +184,6 @@ class SSD(SSDPrediction):
     def use_preset(self, preset: str) -> None:
         super().use_preset(preset)
         self.nms_thresh = self._nms_thresh
-
-    def check_pretrained(self, source: str | Path) -> None:
-        check_backbone_weights(self.extractor.base, source)
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        load_backbone_weights(self.extractor.base, source)
 
 
 class _Extractor(chainer.Chain):

@@ -19,12 +19,7 @@ from chainercv.links.model import yolo
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.data.augment.darknet import GREY
 from chainer_det.models import decoding
-from chainer_det.models.backbones.base import (
-    check_backbone_weights,
-    feature_maps,
-    input_mean,
-    load_backbone_weights,
-)
+from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import fit_inside, resized, round_up, run_on_zeros, stack_images
 from chainer_det.models.weights import pretrained as sources
@@ -68,7 +63,6 @@ class YOLO(DetectorModel):
     exclusive_classes: bool  # Whether classes get a softmax, and not each a sigmoid.
     lowest_score = 0.005
     max_detections: int
-    _published: dict[str, str]  # The address of each name for `pretrained`.
 
     def __init__(
         self,
@@ -127,17 +121,19 @@ class YOLO(DetectorModel):
             self.frame = round_up(size, COARSEST_STRIDE)
 
     def check_pretrained(self, source: str | Path) -> None:
-        sources.require_source(source, list(self._published))
-        if source not in self._published and not is_npz(Path(source)):
+        super().check_pretrained(source)
+        if self._is_darknet_file(source):
             darknet_weights.check(Path(source), self, self._in_darknet_order())
 
     def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
         self.check_pretrained(source)
-        if source in self._published or is_npz(Path(source)):
-            layout = self.weight_layout
-            sources.load_chainercv_model(self, source, self._published, layout, None, label_names)
-        else:
+        if self._is_darknet_file(source):
             darknet_weights.load(Path(source), self, self._in_darknet_order())
+        else:
+            super().load_pretrained(source, label_names)
+
+    def _is_darknet_file(self, source: str | Path) -> bool:
+        return not (self.backbone_path or source in self.published_urls or is_npz(Path(source)))
 
     def slots(self, frame: Size) -> Slots:
         return slots_for(frame, self.levels)
@@ -192,7 +188,7 @@ class YOLOv2(YOLO):
     """
 
     exclusive_classes = True
-    _published = sources.urls_of(yolo.YOLOv2._models)
+    published_urls = sources.urls_of(yolo.YOLOv2._models)
 
     def __init__(
         self,
@@ -225,7 +221,7 @@ class YOLOv3(YOLO):
     """
 
     exclusive_classes = False
-    _published = sources.urls_of(yolo.YOLOv3._models)
+    published_urls = sources.urls_of(yolo.YOLOv3._models)
 
     def __init__(
         self,
@@ -251,6 +247,7 @@ class YOLOv3(YOLO):
         else:
             extractor, names = _Extractor(backbone, widths, depth), ["extractor/base/"]
             self.mean, self.input_scale = input_mean(backbone), 1
+            self.backbone_path = "extractor.base"
         with self.init_scope():
             self.extractor = extractor
             self.subnet = chainer.ChainList(
@@ -272,18 +269,6 @@ class YOLOv3(YOLO):
     def _in_darknet_order(self) -> list[chainer.Link]:
         links, (coarse, middle, fine) = list(self.extractor), self.subnet
         return [*links[:34], coarse, *links[34:40], middle, *links[40:], fine]
-
-    def check_pretrained(self, source: str | Path) -> None:
-        if isinstance(self.extractor, _Extractor):
-            check_backbone_weights(self.extractor.base, source)
-        else:
-            super().check_pretrained(source)
-
-    def load_pretrained(self, source: str | Path, label_names: Sequence[str] | None = None) -> None:
-        if isinstance(self.extractor, _Extractor):
-            load_backbone_weights(self.extractor.base, source)
-        else:
-            super().load_pretrained(source, label_names)
 
 
 def _unit(n_out: int, ksize: int) -> Conv2DBNActiv:

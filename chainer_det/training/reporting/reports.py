@@ -15,7 +15,7 @@ from chainer.training import Trainer
 
 from chainer_det.config.kinds import Count
 from chainer_det.runs.file_names import literal
-from chainer_det.runtime.progress import Bar, is_terminal, terminal_size
+from chainer_det.runtime.progress import Bar, is_terminal
 from chainer_det.training.reporting.log_report import find_log
 from chainer_det.training.timing.timeline import Timeline
 
@@ -85,18 +85,8 @@ class ProgressBar(chainer.training.Extension):
     def _open_bar(self, trainer: Trainer) -> Bar:
         length = _length(trainer)
         layout = f"{{l_bar}}{{bar:{self._bar_length}}}{{r_bar}}" if length else None
-        start, (columns, rows) = trainer.updater.iteration, terminal_size()
-        return Bar(
-            total=length,
-            initial=start,
-            file=sys.stdout,
-            leave=False,
-            miniters=1,
-            smoothing=0.02,
-            bar_format=layout,
-            ncols=columns,
-            nrows=rows,
-        )
+        start = trainer.updater.iteration
+        return Bar(total=length, initial=start, file=sys.stdout, smoothing=0.02, bar_format=layout)
 
 
 def _length(trainer: Trainer) -> int | None:
