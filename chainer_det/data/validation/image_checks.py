@@ -115,7 +115,7 @@ def _images_whose_boxes_fit_one_way(annotations: Annotations) -> tuple[np.ndarra
     """Return the images with a box that fits only the stated size, and only the swapped size."""
     sizes = annotations.sizes[annotations.image]
     corners = annotations.bbox[:, 2:]
-    known = annotations.sizes.all(axis=1)[annotations.image] & (not annotations.normalized)
+    known = (sizes[:, 0] != 0) & (sizes[:, 1] != 0) & (not annotations.normalized)
     (bottom, right), (height, width) = corners.T, sizes.T * 1.02 + 1
     fits, fits_swapped = (
         (bottom <= height) & (right <= width),
