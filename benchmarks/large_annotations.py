@@ -53,7 +53,8 @@ def read(reader: str, path: str) -> None:
 
     before, started = megabytes("status", "VmRSS"), time.process_time()
     dataset = COCO(path) if reader == "chainer_det" else coco.COCO(path)
-    line = f"{time.process_time() - started:6.2f} CPU s, {megabytes('status', 'VmHWM') - before:5.0f} MB"
+    seconds, peak = time.process_time() - started, megabytes("status", "VmHWM") - before
+    line = f"{seconds:6.2f} CPU s, {peak:5.0f} MB"
     if reader == "chainer_det":
 
         def visit_all(_: None) -> float:
