@@ -1,5 +1,6 @@
 """Batch norm of which nothing learns. Its backward pass needs no input, so it keeps none."""
 
+import functools
 from types import NotImplementedType
 from typing import TypeAlias
 
@@ -12,7 +13,9 @@ from chainer.types import NdArray
 from chainer_det.kernels.cpu import channels
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.replacements.supported import supported
+from chainer_det.kernels.gpu import channels as gpu_channels
 from chainer_det.kernels.gpu.layers import fixed_batch_norm_gradient
+from chainer_det.kernels.recording import computed
 
 Operand: TypeAlias = Variable | NdArray
 
@@ -53,13 +56,21 @@ class FrozenNormGrad(chainer.FunctionNode):
 
     def forward(self, inputs: tuple[NdArray]) -> tuple[NdArray]:
         (gy,), (gamma, var, eps, y) = inputs, self._terms
-        if not isinstance(gy, np.ndarray) and gy.itemsize <= 4:
-            return (fixed_batch_norm_gradient(gy, gamma, var, eps, y),)
-        scale = gamma * (1 / chainer.backend.get_array_module(gy).sqrt(var + eps))
-        if supported(gy, y):
-            return (to_nchw(channels.scale(to_nhwc(gy), scale, None if y is None else to_nhwc(y))),)
-        gx = gy * scale[:, None, None].astype(gy.dtype)
-        return (gx if y is None else gx * (y > 0),)
+        if gpu_channels.can_take(gy):
+            return (computed(gpu_channels.frozen_gradient(gy.shape, eps), gy, y, gamma, var),)
+        return (computed(functools.partial(_input_gradient, eps), gy, y, gamma, var),)
 
     def backward(self, indexes: tuple[int, ...], grads: tuple[Variable]) -> tuple[Variable]:
         return FrozenNormGrad(*self._terms).apply(grads)
+
+
+def _input_gradient(
+    eps: float, gy: NdArray, y: NdArray | None, gamma: NdArray, var: NdArray
+) -> NdArray:
+    if not isinstance(gy, np.ndarray) and gy.itemsize <= 4 and y is None:
+        return fixed_batch_norm_gradient(gy, gamma, var, eps)
+    scale = gamma * (1 / chainer.backend.get_array_module(gy).sqrt(var + eps))
+    if supported(gy, y):
+        return to_nchw(channels.scale(to_nhwc(gy), scale, None if y is None else to_nhwc(y)))
+    gx = gy * scale[:, None, None].astype(gy.dtype)
+    return gx if y is None else gx * (y > 0)

@@ -3,11 +3,12 @@
 On a CPU that is one pass over the output, and on a GPU one launch after the convolution.
 """
 
+import functools
+
 import chainer
 import chainer.links as L
 import numpy as np
 from chainer import Variable
-from chainer.backends import cuda
 from chainer.functions.activation.relu import ReLUGrad2
 from chainer.functions.connection.convolution_2d import Convolution2DFunction
 
@@ -16,10 +17,11 @@ from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.cpu.replacements.supported import supported
 from chainer_det.kernels.frozen_batch_norm import FrozenNormGrad
-from chainer_det.kernels.gpu import layers as gpu_layers
+from chainer_det.kernels.gpu import channels as gpu_channels
 from chainer_det.kernels.plug import Variables, may_fuse
-from chainer_det.kernels.window import window_of
-from chainer_det.structures.boxes import Array
+from chainer_det.kernels.recording import computed
+from chainer_det.kernels.window import Window, window_of
+from chainer_det.structures.boxes import Array, Pair
 
 
 def can_fuse(x: Variable | Array, conv: L.Convolution2D, norm: L.BatchNormalization) -> bool:
@@ -30,8 +32,7 @@ def can_fuse(x: Variable | Array, conv: L.Convolution2D, norm: L.BatchNormalizat
     if learns or conv.local_link_hooks or norm.local_link_hooks or not may_fuse():
         return False
     arrays = (chainer.as_array(x), conv.W.array, norm.avg_var)
-    on_gpu = all(isinstance(a, cuda.ndarray) and a.dtype == np.float32 for a in arrays)
-    return (on_gpu or supported(*arrays)) and x.shape[1] == conv.W.shape[1]
+    return (supported(*arrays) or gpu_channels.can_take(*arrays)) and x.shape[1] == conv.W.shape[1]
 
 
 def fused_layer(
@@ -63,14 +64,14 @@ class FusedLayer(Convolution2DFunction):
         out_size, shortcut = self._get_out_size(x.shape, W.shape), rest[0] if rest else None
         if shortcut is not None and shortcut.shape != (len(x), len(W), *out_size):
             raise ValueError(f"the shortcut's shape, {shortcut.shape}, is not the output's")
-        if not isinstance(x, np.ndarray):
-            (y,), terms = self.forward_gpu((x, W)), (self._gamma, self._beta, self._mean, self._var)
-            return (gpu_layers.finish_layer(y, terms, self._eps, shortcut, self._relu),)
-        scale = self._gamma / np.sqrt(self._var + self._eps)
-        residual = None if shortcut is None else to_nhwc(shortcut)
-        finish = Finish(scale, self._beta - self._mean * scale, residual, self._relu)
-        window = window_of(self, W.shape[2:])
-        return (to_nchw(convolution.convolve(to_nhwc(x), W, finish, window, out_size)),)
+        terms = (self._gamma, self._beta, self._mean, self._var)
+        if isinstance(x, np.ndarray):
+            settings = (window_of(self, W.shape[2:]), out_size, self._eps, self._relu)
+            return (computed(functools.partial(_on_cpu, *settings), x, W, shortcut, *terms),)
+        (y,) = self.forward_gpu((x, W))
+        return (
+            computed(gpu_channels.finishing(y.shape, self._eps, self._relu), y, shortcut, *terms),
+        )
 
     def backward(self, indexes: tuple[int, ...], grads: Variables) -> Variables:
         (gy,), y = grads, self.get_retained_outputs()[0].array if self._relu else None
@@ -79,3 +80,19 @@ class FusedLayer(Convolution2DFunction):
         scaled = FrozenNormGrad(self._gamma, self._var, self._eps, y).apply((gy,))
         found = super().backward(tuple(index for index in indexes if index < 2), scaled)
         return (*found, gy) if 2 in indexes else tuple(found)
+
+
+def _on_cpu(
+    window: Window,
+    out_size: Pair,
+    eps: float,
+    relu: bool,
+    x: Array,
+    W: Array,
+    shortcut: Array | None,
+    *terms: Array,
+) -> Array:
+    gamma, beta, mean, var = terms
+    scale, residual = gamma / np.sqrt(var + eps), None if shortcut is None else to_nhwc(shortcut)
+    finish = Finish(scale, beta - mean * scale, residual, relu)
+    return to_nchw(convolution.convolve(to_nhwc(x), W, finish, window, out_size))

@@ -1,29 +1,28 @@
-"""Operations on many arrays at once, on any device. On a GPU each is one launch or one wait."""
+"""Operations on many arrays at once, on any device. Each is one call, launch or wait."""
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 
-import numpy as np
 from chainer.backends import cuda
 from chainer.types import NdArray
 
-from chainer_det.kernels.cpu import elementwise
-from chainer_det.kernels.gpu import many
+from chainer_det.kernels.optimizers import operations_for
 from chainer_det.kernels.plug import uses_fast_kernels
 
 
 def approach(pairs: Sequence[tuple[NdArray, NdArray]], rate: float) -> None:
     """Move each pair's first array by this share of the way to its second."""
-    if _in_one_launch([array for pair in pairs for array in pair]):
-        many.approach(pairs, [(rate,)] * len(pairs))
+    if many := _operations_for([array for pair in pairs for array in pair]):
+        many.approach(pairs, shared=rate)
     else:
         for average, target in pairs:
-            elementwise.approach(average, target, rate)
+            average += rate * (target - average)
 
 
 def divide(arrays: Sequence[NdArray], divisor: float) -> None:
-    if _in_one_launch(arrays):
-        many.scale([(array,) for array in arrays], shared=np.float32(1 / divisor))
+    if many := _operations_for(arrays):
+        many.scale([(array,) for array in arrays], shared=1 / divisor)
     else:
         for array in arrays:
             array /= divisor
@@ -31,8 +30,8 @@ def divide(arrays: Sequence[NdArray], divisor: float) -> None:
 
 def all_finite(arrays: Sequence[NdArray]) -> bool:
     """Zero times infinity is NaN."""
-    if _in_one_launch(arrays):
-        return not math.isnan(many.times_zero([(array,) for array in arrays]).sum())
+    if many := _operations_for(arrays):
+        return not math.isnan(many.square([(array,) for array in arrays], shared=0).sum())
     return not math.isnan(sum((array * 0).sum() for array in arrays))
 
 
@@ -43,5 +42,5 @@ def to_floats(values: Sequence[NdArray | float]) -> list[float]:
     return [float(next(read) if isinstance(value, cuda.ndarray) else value) for value in values]
 
 
-def _in_one_launch(arrays: Sequence[NdArray]) -> bool:
-    return uses_fast_kernels() and many.can_take(arrays)
+def _operations_for(arrays: Sequence[NdArray]) -> ModuleType | None:
+    return operations_for(arrays) if uses_fast_kernels() else None

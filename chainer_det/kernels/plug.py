@@ -34,24 +34,20 @@ from chainer.functions.pooling.roi_average_align_2d import ROIAverageAlign2D
 from chainer.functions.pooling.roi_pooling_2d import ROIPooling2D
 from chainer.functions.pooling.unpooling_2d import Unpooling2D, Unpooling2DGrad
 from chainer.initializers import Normal
-from chainer.optimizer_hooks import GradientClipping, WeightDecay
-from chainer.optimizers.adam import AdamRule
-from chainer.optimizers.corrected_momentum_sgd import CorrectedMomentumSGDRule
-from chainer.optimizers.momentum_sgd import MomentumSGDRule
+from chainer.optimizer_hooks import GradientClipping
 
-from chainer_det.kernels import frozen_batch_norm
+from chainer_det.kernels import frozen_batch_norm, optimizers
 from chainer_det.kernels.cpu.replacements import (
     activation,
     batch_norm,
     connection,
     detection,
     merging,
-    optimizers,
     resizing,
 )
+from chainer_det.kernels.gpu import channels as gpu_channels
 from chainer_det.kernels.gpu import convolution as gpu_convolution
 from chainer_det.kernels.gpu import layers as gpu_layers
-from chainer_det.kernels.gpu import optimizers as gpu_optimizers
 from chainer_det.kernels.gpu import reductions as gpu_reductions
 from chainer_det.runtime.per_thread import PerThread, SharedChange
 from chainer_det.runtime.threads import parallel_blas, thread_budget
@@ -69,7 +65,7 @@ _Method = Callable[..., object]
 _suppression = importlib.import_module("chainercv.utils.bbox.non_maximum_suppression")
 
 # Each replacement takes the arguments of the method that it replaces, and returns NotImplemented
-# for a case that it does not cover.
+# for a case that it does not cover. Of two for one method, the later is asked first.
 _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (Convolution2DFunction, "_forward_cpu_core", connection.convolution_2d),
     (Convolution2DGradW, "_forward_cpu_core", connection.convolution_2d_weight_gradient),
@@ -90,8 +86,13 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (Concat, "backward", merging.concat_gradient),
     (Add, "forward", merging.add),
     (MultiAdd, "forward", merging.add),
+    (Add, "forward", gpu_channels.add),
+    (MultiAdd, "forward", gpu_channels.add),
+    (ReLU, "forward_gpu", gpu_channels.relu),
+    (ReLUGrad2, "forward_gpu", gpu_channels.relu_gradient),
     (Sum, "forward", merging.channel_sum),
     (Sum, "forward", gpu_reductions.channel_sum),
+    (Sum, "forward", gpu_channels.channel_sum),
     (MaxPoolingND, "forward_cpu", resizing.max_pooling),
     (MaxPoolingNDGrad, "forward_cpu", resizing.max_pooling_gradient),
     (Unpooling2D, "_integer_scale_forward", resizing.upsample),
@@ -104,19 +105,16 @@ _REPLACEMENTS: tuple[tuple[_Owner, str, _Method], ...] = (
     (GeneralBatchNormalizationImpl, "backward", batch_norm.batch_norm_backward),
     (GeneralBatchNormalizationImpl, "get_mean_and_var", gpu_reductions.mean_and_variance),
     (GeneralBatchNormalizationImpl, "get_ggamma_and_gbeta", gpu_reductions.batch_norm_gradients),
+    (GeneralBatchNormalizationImpl, "forward", gpu_channels.batch_norm),
+    (GeneralBatchNormalizationImpl, "backward", gpu_channels.batch_norm_backward),
     (ROIPooling2D, "forward_cpu", detection.roi_max_pool),
     (ROIPooling2D, "backward", detection.roi_max_pool_backward),
     (ROIAverageAlign2D, "forward_cpu", detection.roi_align),
     (ROIAverageAlign2D, "backward_cpu", detection.roi_align_backward),
     (_suppression, "_non_maximum_suppression_cpu", detection.non_maximum_suppression),
-    (WeightDecay, "__call__", optimizers.weight_decay),
-    (MomentumSGDRule, "update_core_cpu", optimizers.momentum_sgd),
-    (CorrectedMomentumSGDRule, "update_core_cpu", optimizers.momentum_sgd),
-    (AdamRule, "update_core_cpu", optimizers.adam),
-    (GradientClipping, "__call__", gpu_optimizers.clip_gradients),
-    (Optimizer, "call_hook", gpu_optimizers.call_hook),
-    (GradientMethod, "reallocate_cleared_grads", gpu_optimizers.zero_missing_gradients),
-    (GradientMethod, "update", gpu_optimizers.update),
+    (GradientClipping, "__call__", optimizers.clip_gradients),
+    (Optimizer, "call_hook", optimizers.call_hook),
+    (GradientMethod, "update", optimizers.update),
 )
 
 # Chainer's own methods that call BLAS, whose rounding depends on its thread count.

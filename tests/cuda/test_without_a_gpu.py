@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from chainer.backends import cuda
 
-from chainer_det.kernels.gpu import cudnn, many
+from chainer_det.kernels.gpu import channels, cudnn, many
 from chainer_det.kernels.window import Window
 from chainer_det.runtime import cuda_libraries
 from chainer_det.runtime.device import count_gpus
@@ -163,6 +163,7 @@ def test_every_kernel_of_the_training_paths_compiles():
     for maker in (pooling.MaxPoolingNDKernelForward, pooling.MaxPoolingNDKernelBackward):
         kernels.append(cuda.cupy.ElementwiseKernel(*maker.generate(2)))
     kernels += [o.kernel() for o in vars(many).values() if isinstance(o, many.Operation)]
+    kernels += map(channels._kernel, channels._KERNELS)
     left_out = []
     for module in modules_that_training_uses():
         found, generated = kernels_in(module)

@@ -47,7 +47,7 @@ def test_sums_over_few_channels_still_fill_the_gpu():
         y = layers(x)
         y.grad = y.array
         y.backward()
-    blocks = [launch.grid[0] for launch in counted.kernels if launch.name == "channel_pieces"]
+    blocks = [np.prod(k.grid) for k in counted.kernels if k.name == "channel_pieces"]
     assert len(blocks) == 3 and min(blocks) >= idle_gpu.N_MULTIPROCESSORS
     stock = ("cupy_sum", "cupy_mean", "cupy_var")
     assert not [launch for launch in counted.kernels if launch.name.startswith(stock)]

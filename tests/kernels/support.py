@@ -7,7 +7,7 @@ import chainer
 import numpy as np
 from hypothesis import strategies as st
 
-from chainer_det.kernels.cpu import arrays, elementwise
+from chainer_det.kernels.cpu import arrays
 from chainer_det.kernels.plug import use_kernels
 
 LAYOUTS = {
@@ -62,8 +62,7 @@ def fast_kernels_for(replaced, n_threads=1):
         for method in replaced:
             stack.enter_context(spy(*method))
         # With no lower bound on a thread's share, small arrays are split over threads too.
-        for module in (arrays, elementwise):
-            stack.enter_context(mock.patch.object(module, "MIN_ELEMENTS_PER_THREAD", 1))
+        stack.enter_context(mock.patch.object(arrays, "MIN_ELEMENTS_PER_THREAD", 1))
         yield
     assert called == set(replaced), "a kernel was never reached"
 

@@ -14,11 +14,13 @@ import threadpoolctl
 from chainer.functions.connection.convolution_2d import Convolution2DFunction
 
 from chainer_det import load_detector
-from chainer_det.kernels.cpu import convolution
+from chainer_det.kernels.cpu.replacements import connection
 from chainer_det.kernels.half import half_precision
 from chainer_det.kernels.plug import use_kernels
 from tests.support import assert_same_run, build, train
 
+# Numba may load SciPy's BLAS later on, with which we never multiply.
+BLAS = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 RNG = np.random.default_rng(0)
 X, W = (RNG.normal(size=shape).astype("f") for shape in ((2, 32, 19, 19), (24, 32, 3, 3)))
 IMAGES = list(RNG.uniform(0, 255, (2, 3, 64, 64)).astype("f"))
@@ -29,8 +31,7 @@ def convolved():
 
 
 def blas_threads():
-    pools = threadpoolctl.threadpool_info()
-    return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+    return {library.num_threads for library in BLAS}
 
 
 def process_settings():
@@ -73,12 +74,11 @@ def test_blocks_of_two_threads_may_end_in_the_order_that_they_began():
 def test_each_thread_multiplies_on_its_own_number_of_blas_threads():
     """Whether the number changes the bits depends on the processor, so look at it directly."""
     seen, start = set(), threading.Barrier(3, timeout=20)
-    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 
     def watching(multiply):
         def watched(*args, **kwargs):
             result = multiply(*args, **kwargs)
-            seen.add((threading.current_thread().name, libraries[0].num_threads))
+            seen.add((threading.current_thread().name, *blas_threads()))
             return result
 
         return watched
@@ -88,15 +88,15 @@ def test_each_thread_multiplies_on_its_own_number_of_blas_threads():
         with use_kernels(kernels, n_threads):
             start.wait()
             for _ in range(20):
-                F.deconvolution_2d(X, W.swapaxes(0, 1), stride=2)
+                F.linear(X, X.reshape(2, -1)) if kernels == "fast" else F.convolution_2d(X, W)
 
     with (
         mock.patch.object(np, "tensordot", watching(np.tensordot)),
-        mock.patch.object(convolution, "matmul", watching(convolution.matmul)),
+        mock.patch.object(connection, "matmul", watching(connection.matmul)),
         ThreadPoolExecutor(3) as pool,
     ):
         list(pool.map(compute, ["stock", "stock", "fast"], [2, 3, 2]))
-    assert seen - {("kernel", 1)} == {("stock on 2", 2), ("stock on 3", 3), ("fast on 2", 1)}
+    assert seen == {("stock on 2", 2), ("stock on 3", 3), ("fast on 2", 1)}
 
 
 def detector_of(run, n_threads, monkeypatch):

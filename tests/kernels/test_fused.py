@@ -15,28 +15,29 @@ from chainer_det.training.update.updater import compute_loss
 from tests.support import build, write
 
 
-def block_results(kernels, bottleneck, stride, width, twice):
+def block_results(kernels, device, bottleneck, stride, width, twice):
     np.random.seed(0)
     block = _Block(width, width, stride, bottleneck, frozen_bn=True)
     for unit in block.children():
         for array in (unit.bn.gamma.array, unit.bn.beta.array, unit.bn.avg_mean, unit.bn.avg_var):
             array[:] = np.random.uniform(0.3, 1.5, len(array))
-    x = chainer.Variable(np.random.normal(size=(2, width, 13, 14)).astype("f"))
+    x = chainer.Variable(device.send(np.random.normal(size=(2, width, 13, 14)).astype("f")))
+    block.to_device(device)
     with use_kernels(kernels, 2):
         y = block(x)
         loss = F.sum(y * y)
         if twice:
             loss = F.sum(chainer.grad([loss], [x], enable_double_backprop=True)[0] ** 2)
         grads = chainer.grad([loss], [x, *(unit.conv.W for unit in block.children())])
-    return [y.array, *(grad.array for grad in grads)]
+    return [chainer.backends.cuda.to_cpu(result.array) for result in (y, *grads)]
 
 
 @pytest.mark.parametrize("case", [(False, 1, 20, False), (True, 2, 5, False), (False, 1, 4, True)])
-def test_a_residual_block_agrees_with_stock_chainer(case):
+def test_a_residual_block_agrees_with_stock_chainer(case, device):
     with mock.patch.object(fused, "FusedLayer", wraps=fused.FusedLayer) as layers:
-        expected = block_results("stock", *case)
+        expected = block_results("stock", chainer.get_device("@numpy"), *case)
         assert not layers.called
-        found = block_results("fast", *case)
+        found = block_results("fast", device, *case)
     assert layers.call_count == len(found) - 2
     for ours, theirs in zip(found, expected):
         assert np.abs(ours - theirs).max() < 1e-4 * np.abs(theirs).max()

@@ -6,10 +6,11 @@ import threading
 
 import numpy as np
 
-from chainer_det.runtime.threads import parallel_for
+from chainer_det.kernels.cpu.pool import parallel_for
+from chainer_det.runtime.threads import available_threads
 
-# Below this many elements, waking a thread costs more than it saves.
-MIN_ELEMENTS_PER_THREAD = 1 << 17
+# Below this many elements, handing work to a thread costs more than it saves.
+MIN_ELEMENTS_PER_THREAD = 1 << 14
 _CACHE_LINE = 16  # In float32 values.
 _scratch = threading.local()
 
@@ -47,10 +48,12 @@ def empty(*shape: int) -> np.ndarray:
 
 
 def scratch(purpose: str, size: int) -> np.ndarray:
-    """At least `size` values that only the calling thread uses, and that stay in its cache."""
+    """A row of at least `size` values for each thread of the caller, which stays in its cache."""
     buffers = vars(_scratch)
-    if len(buffers.get(purpose, ())) < size:
-        buffers[purpose] = empty(size)
+    n_rows, length = buffers[purpose].shape if purpose in buffers else (0, 0)
+    if n_rows < available_threads() or length < size:
+        length = round_up(max(size, length), 1024)  # Prefetching stays within a page.
+        buffers[purpose] = empty(max(n_rows, available_threads()), length)
     return buffers[purpose]
 
 
@@ -76,7 +79,7 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.nd
     """`a @ b` over the thread pool, split along the longer side. Call it under `serial_blas`."""
     (m, k), n = a.shape, b.shape[1]
     c = empty(m, n) if out is None else out
-    least = max(16, 32 * min_rows(k * min(m, n)))
+    least = max(16, 256 * min_rows(k * min(m, n)))
     if m >= n:
         parallel_for(m, lambda i, j: np.matmul(a[i:j], b, out=c[i:j]), least)
     else:

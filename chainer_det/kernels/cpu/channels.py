@@ -1,114 +1,126 @@
 """Operations on the channels of NHWC arrays: sums, scalings and concatenation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from chainer_det.kernels.cpu.arrays import empty, min_rows
-from chainer_det.kernels.cpu.jit import kernel, pointer
-from chainer_det.runtime.threads import parallel_for
+from chainer_det.kernels.cpu.jit import pointer
+from chainer_det.kernels.cpu.pool import Parallel
 from chainer_det.structures.boxes import Array
+
+_MAX_BANDS = 64
 
 
 def sums(a: Array) -> Array:
     """The sum of `a` for each channel, in float64."""
-    return _reduce(a, 1, lambda rows, out: _sums(_rows(a)[rows], out[0]))[0]
+    return _reduce(a, a, 1)[0]
 
 
 def sums_and_products(a: Array, b: Array) -> Array:
     """The sums of `a` and of `a * b` for each channel, in float64."""
-    return _reduce(a, 2, lambda rows, out: _sums_and_products(_rows(a)[rows], _rows(b)[rows], *out))
+    return _reduce(a, b, 2)
 
 
 def rescale(x: Array, centre: Array, scale: Array, shift: Array) -> Array:
     """`(x - centre) * scale + shift`."""
-    y, terms = empty(*x.shape), np.array([centre, scale, shift], np.float32)
-    _over_rows(x, lambda i, j: _rescale(_rows(x)[i:j], terms, _rows(y)[i:j]))
-    return y
+    return _over_rows(_rescale, x, np.array([centre, scale, shift], np.float32))
 
 
 def scale(x: Array, factors: Array, gate: Array | None) -> Array:
     """`x * factors`, but 0 wherever `gate` is not positive."""
-    y = empty(*x.shape)
-    gates = _rows(x if gate is None else gate)
-    _over_rows(
-        x, lambda i, j: _scale(_rows(x)[i:j], factors, gates[i:j], gate is None, _rows(y)[i:j])
-    )
-    return y
+    return _over_rows(_scale, x, factors, x if gate is None else gate, gate is None)
 
 
 def rescale_and_add(
     x: Array, centre: Array, scale: Array, shift: Array, other: Array, weight: Array
 ) -> Array:
     """`(x - centre) * scale + shift + other * weight`."""
-    y, terms = empty(*x.shape), np.array([centre, scale, shift, weight], np.float32)
-    _over_rows(
-        x, lambda i, j: _rescale_and_add(_rows(x)[i:j], _rows(other)[i:j], terms, _rows(y)[i:j])
-    )
-    return y
+    terms = np.array([centre, scale, shift, weight], np.float32)
+    return _over_rows(_rescale_and_add, x, other, terms)
 
 
 def concatenate(maps: Sequence[Array]) -> Array:
-    y = empty(*maps[0].shape[:-1], sum(x.shape[-1] for x in maps))
-    _over_rows(y, lambda i, j: np.concatenate([_rows(x)[i:j] for x in maps], 1, _rows(y)[i:j]))
+    y, first = empty(*maps[0].shape[:-1], sum(x.shape[-1] for x in maps)), 0
+    for x in maps:
+        _copy_channels(x.size // x.shape[-1], min_rows(x.shape[-1]), x, first, y)
+        first += x.shape[-1]
     return y
 
 
-def _rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
+def _over_rows(function: Parallel, x: Array, *arguments: object) -> Array:
+    y = empty(*x.shape)
+    function(x.size // x.shape[-1], min_rows(x.shape[-1]), x, *arguments, y)
+    return y
 
 
-def _over_rows(x: Array, work: Callable[[int, int], object]) -> None:
-    parallel_for(x.size // x.shape[-1], work, min_rows(x.shape[-1]))
+def _reduce(a: Array, b: Array, n_results: int) -> Array:
+    """The bands of rows follow from the shape alone, so any number of threads gives one result."""
+    depth = a.shape[-1]
+    n_bands = min(-(-a.size // depth // max(min_rows(depth), 16)), _MAX_BANDS)
+    parts = np.zeros((n_bands, n_results, depth))
+    _sum_bands(n_bands, 1, a, b, parts)
+    return parts.sum(axis=0)
 
 
-def _reduce(x: Array, n_results: int, work: Callable[[slice, Array], None]) -> Array:
-    """Each thread sums its rows. The parts are added in a fixed order, so results repeat."""
-    parts: dict[int, Array] = {}
-
-    def run(start: int, stop: int) -> None:
-        parts[start] = np.zeros((n_results, x.shape[-1]))
-        work(slice(start, stop), parts[start])
-
-    _over_rows(x, run)
-    return np.sum([parts[start] for start in sorted(parts)], axis=0)
-
-
-@kernel
-def _sums(a: Array, totals: Array) -> None:
-    for row in range(len(a)):
-        for c in range(a.shape[1]):
-            totals[c] += a[row, c]
+@Parallel
+def _sum_bands(start: int, stop: int, thread: int, a: Array, b: Array, parts: Array) -> None:
+    (n_bands, n_results, depth), left, right = parts.shape, pointer(a), pointer(b)
+    n_rows = a.size // depth
+    for band in range(start, stop):
+        totals = pointer(parts[band])
+        for row in range(n_rows * band // n_bands, n_rows * (band + 1) // n_bands):
+            if n_results == 1:
+                for c in range(depth):
+                    totals[c] += left[row * depth + c]
+                continue
+            for c in range(depth):
+                value = np.float64(left[row * depth + c])
+                totals[c] += value
+                totals[depth + c] += value * right[row * depth + c]
 
 
-@kernel
-def _sums_and_products(a: Array, b: Array, totals: Array, products: Array) -> None:
-    for row in range(len(a)):
-        for c in range(a.shape[1]):
-            value = np.float64(a[row, c])
-            totals[c] += value
-            products[c] += value * b[row, c]
-
-
-@kernel
-def _rescale(x: Array, terms: Array, y: Array) -> None:
-    depth, term = x.shape[1], pointer(terms)
-    for row in range(len(x)):
+@Parallel
+def _rescale(start: int, stop: int, thread: int, inputs: Array, terms: Array, out: Array) -> None:
+    depth, x, term, y = inputs.shape[-1], pointer(inputs), pointer(terms), pointer(out)
+    for at in range(start * depth, stop * depth, depth):
         for c in range(depth):
-            y[row, c] = (x[row, c] - term[c]) * term[depth + c] + term[2 * depth + c]
+            y[at + c] = (x[at + c] - term[c]) * term[depth + c] + term[2 * depth + c]
 
 
-@kernel
-def _scale(x: Array, factors: Array, gate: Array, is_open: bool, y: Array) -> None:
-    for row in range(len(x)):
-        for c in range(x.shape[1]):
-            y[row, c] = x[row, c] * np.float32(is_open | (gate[row, c] > 0)) * factors[c]
-
-
-@kernel
-def _rescale_and_add(x: Array, other: Array, terms: Array, y: Array) -> None:
-    depth, term = x.shape[1], pointer(terms)
-    for row in range(len(x)):
+@Parallel
+def _scale(
+    start: int,
+    stop: int,
+    thread: int,
+    inputs: Array,
+    factors: Array,
+    gates: Array,
+    is_open: bool,
+    out: Array,
+) -> None:
+    depth, x, y = inputs.shape[-1], pointer(inputs), pointer(out)
+    factor, gate = pointer(factors), pointer(gates)
+    for at in range(start * depth, stop * depth, depth):
         for c in range(depth):
-            rescaled = (x[row, c] - term[c]) * term[depth + c] + term[2 * depth + c]
-            y[row, c] = rescaled + other[row, c] * term[3 * depth + c]
+            y[at + c] = x[at + c] * np.float32(is_open | (gate[at + c] > 0)) * factor[c]
+
+
+@Parallel
+def _rescale_and_add(
+    start: int, stop: int, thread: int, inputs: Array, others: Array, terms: Array, out: Array
+) -> None:
+    depth, x, other = inputs.shape[-1], pointer(inputs), pointer(others)
+    term, y = pointer(terms), pointer(out)
+    for at in range(start * depth, stop * depth, depth):
+        for c in range(depth):
+            rescaled = (x[at + c] - term[c]) * term[depth + c] + term[2 * depth + c]
+            y[at + c] = rescaled + other[at + c] * term[3 * depth + c]
+
+
+@Parallel
+def _copy_channels(start: int, stop: int, thread: int, x: Array, first: int, y: Array) -> None:
+    depth, source, target = x.shape[-1], pointer(x), pointer(y)
+    for row in range(start, stop):
+        for c in range(depth):
+            target[row * y.shape[-1] + first + c] = source[row * depth + c]

@@ -39,12 +39,15 @@ def inline(function: Function) -> Function:
     return numba.njit(forceinline=True, error_model="numpy")(function)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, counts_references: bool = True) -> Function:
     """Compile `function` on first use. It may call `inline` helpers, but no other kernel.
 
     Its helpers and constants must come from `chainer_det.kernels`, whose changes the cache sees.
+    Without `counts_references` it is for a short call that allocates nothing and keeps the GIL.
     """
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=counts_references, error_model="numpy", _nrt=counts_references)(
+        function
+    )
     if numba.config.DISABLE_JIT:
         return compiled
     compiled._cache = cache = CodeCache(function)
@@ -73,3 +76,15 @@ def pointer(typing_context: Context, array: numba.types.Array) -> Intrinsic | No
     if array.layout != "C":
         return None
     return numba.types.CPointer(array.dtype)(array), generate
+
+
+@intrinsic
+def integers(typing_context: Context, base: numba.types.CPointer) -> Intrinsic:
+    """The same memory as int64 values, for a table in a kernel's scratch space."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]
+    ) -> ir.Value:
+        return builder.bitcast(arguments[0], ir.IntType(64).as_pointer())
+
+    return numba.types.CPointer(numba.types.int64)(base), generate

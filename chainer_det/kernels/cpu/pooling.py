@@ -1,11 +1,11 @@
-"""Max pooling of NHWC arrays. `argmax` holds each maximum's position within its window."""
+"""Max pooling and upsampling of NHWC arrays. `argmax` holds each maximum's place in its window."""
 
 import numpy as np
 
 from chainer_det.kernels.cpu.arrays import empty, min_rows
-from chainer_det.kernels.cpu.jit import kernel, pointer
+from chainer_det.kernels.cpu.jit import pointer
+from chainer_det.kernels.cpu.pool import Parallel
 from chainer_det.kernels.window import Window
-from chainer_det.runtime.threads import parallel_for
 from chainer_det.structures.boxes import Array, Pair
 
 MAX_WINDOW = 256  # Positions are stored in a byte.
@@ -14,27 +14,34 @@ MAX_WINDOW = 256  # Positions are stored in a byte.
 def max_pool(x: Array, window: Window, out_size: Pair) -> tuple[Array, Array]:
     y = empty(len(x), *out_size, x.shape[3])
     argmax = np.empty(y.shape, np.uint8)
-    parallel_for(
-        len(x) * out_size[0],
-        lambda i, j: _max_pool(x, window.flat(), i, j, y, argmax),
-        min_rows(x[0, 0].size),
-    )
+    _max_pool(len(x) * out_size[0], min_rows(x[0, 0].size), x, window.flat(), y, argmax)
     return y, argmax
 
 
 def max_pool_gradient(gy: Array, argmax: Array, window: Window, in_size: Pair) -> Array:
     gx = empty(len(gy), *in_size, gy.shape[3])
-    parallel_for(
-        len(gx) * in_size[0],
-        lambda i, j: _max_pool_gradient(gy, argmax, window.flat(), i, j, gx),
-        min_rows(gx[0, 0].size),
-    )
+    _max_pool_gradient(len(gx) * in_size[0], min_rows(gx[0, 0].size), gy, argmax, window.flat(), gx)
     return gx
 
 
-@kernel
+def upsample(x: Array, size: Pair) -> Array:
+    """Each pixel becomes a cell of `size`."""
+    n_images, height, width, depth = x.shape
+    y = empty(n_images, height * size[0], width * size[1], depth)
+    _upsample(n_images * height, min_rows(y[0, 0].size), x, size, y)
+    return y
+
+
+def upsample_gradient(gy: Array, size: Pair) -> Array:
+    n_images, height, width, depth = gy.shape
+    gx = empty(n_images, height // size[0], width // size[1], depth)
+    _upsample_gradient(n_images * gx.shape[1], min_rows(gy[0, 0].size), gy, size, gx)
+    return gx
+
+
+@Parallel
 def _max_pool(
-    x: Array, window: tuple[int, ...], start: int, stop: int, y: Array, argmax: Array
+    start: int, stop: int, thread: int, x: Array, window: tuple[int, ...], y: Array, argmax: Array
 ) -> None:
     _, height, width, depth = x.shape
     _, out_height, out_width, _ = y.shape
@@ -61,9 +68,9 @@ def _max_pool(
                         position[at + c] = max(best_position, np.uint8(here * (value > best_value)))
 
 
-@kernel
+@Parallel
 def _max_pool_gradient(
-    gy: Array, argmax: Array, window: tuple[int, ...], start: int, stop: int, gx: Array
+    start: int, stop: int, thread: int, gy: Array, argmax: Array, window: tuple[int, ...], gx: Array
 ) -> None:
     _, height, width, depth = gx.shape
     _, out_height, out_width, _ = gy.shape
@@ -84,3 +91,31 @@ def _max_pool_gradient(
                     here = np.uint8(i * window[1] + column - left)
                     for c in range(depth):
                         target[pixel + c] += source[at + c] * np.float32(position[at + c] == here)
+
+
+@Parallel
+def _upsample(start: int, stop: int, thread: int, x: Array, size: Pair, y: Array) -> None:
+    (_, _, width, depth), source, target = x.shape, pointer(x), pointer(y)
+    at = start * size[0] * y.shape[2] * depth
+    for line in range(start * size[0], stop * size[0]):
+        for column in range(y.shape[2]):
+            pixel = (line // size[0] * width + column // size[1]) * depth
+            for c in range(depth):
+                target[at + c] = source[pixel + c]
+            at += depth
+
+
+@Parallel
+def _upsample_gradient(
+    start: int, stop: int, thread: int, gy: Array, size: Pair, gx: Array
+) -> None:
+    (_, _, width, depth), source, target = gx.shape, pointer(gy), pointer(gx)
+    for index in range(start * width * depth, stop * width * depth):
+        target[index] = 0
+    at = start * size[0] * gy.shape[2] * depth
+    for line in range(start * size[0], stop * size[0]):
+        for column in range(gy.shape[2]):
+            pixel = (line // size[0] * width + column // size[1]) * depth
+            for c in range(depth):
+                target[pixel + c] += source[at + c]
+            at += depth

@@ -11,7 +11,7 @@ import numpy as np
 
 from chainer_det.kernels.cpu.arrays import dense, empty
 from chainer_det.kernels.cpu.jit import inline, kernel, pointer
-from chainer_det.runtime.threads import parallel_for
+from chainer_det.kernels.cpu.pool import parallel_for
 from chainer_det.structures.boxes import Array, Pair
 
 

@@ -4,6 +4,7 @@ LLVM does not vectorise such loops on its own. On processors with narrower regis
 these vectors. Each lane computes alone, so results do not depend on their number.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Protocol
@@ -123,6 +124,34 @@ def zero(typing_context: Context) -> Intrinsic:
 
 
 @intrinsic
+def lane_sum(typing_context: Context, vector: types.Type) -> Intrinsic:
+    """In float64."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]
+    ) -> ir.Value:
+        lanes = (builder.extract_element(arguments[0], ir.IntType(32)(i)) for i in range(LANES))
+        return functools.reduce(builder.fadd, [builder.fpext(x, ir.DoubleType()) for x in lanes])
+
+    return types.float64(_VECTOR), generate
+
+
+@intrinsic
+def prefetch(typing_context: Context, base: types.Type, index: types.Type) -> Intrinsic:
+    """Starts to fetch a value's cache line. The address need not be valid."""
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]
+    ) -> None:
+        address = builder.bitcast(builder.gep(arguments[0], arguments[1:]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 2, 1))])  # Read; L2; data.
+
+    return types.void(types.CPointer(types.float32), types.intp), generate
+
+
+@intrinsic
 def rectified(typing_context: Context, vector: types.Type) -> Intrinsic:
     """ReLU. NaN passes, as in Chainer."""
 
@@ -187,6 +216,12 @@ def multiply(
 def store_block(base: Pointer, at: int, block: Block) -> None:
     for index in range(2 * ROWS):
         store(base, at + index * LANES, block[index])
+
+
+@inline
+def add_block(base: Pointer, at: int, block: Block) -> None:
+    for index in range(2 * ROWS):
+        store(base, at + index * LANES, load(base, at + index * LANES) + block[index])
 
 
 def _define_operator(symbol: Callable[..., object], instruction: str) -> None:

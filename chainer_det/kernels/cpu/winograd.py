@@ -11,14 +11,25 @@ import numpy as np
 from chainer_det.kernels.cpu import winograd_transforms as transforms
 from chainer_det.kernels.cpu.arrays import dense, empty, min_rows, pad_channels, round_up, scratch
 from chainer_det.kernels.cpu.finishing import Finish, Terms
-from chainer_det.kernels.cpu.jit import kernel, pointer
-from chainer_det.kernels.cpu.simd import LANES, PANEL, ROWS, multiply, store_block, zero_block
+from chainer_det.kernels.cpu.jit import pointer
+from chainer_det.kernels.cpu.pool import Parallel
+from chainer_det.kernels.cpu.simd import (
+    LANES,
+    PANEL,
+    ROWS,
+    add_block,
+    multiply,
+    store,
+    store_block,
+    zero,
+    zero_block,
+)
 from chainer_det.kernels.cpu.winograd_transforms import Spacing
-from chainer_det.runtime.threads import available_threads, parallel_for, parallel_pieces
 from chainer_det.structures.boxes import Array, Pair
 
 _BLOCK = 48  # The rows of the products that are transformed back together. A multiple of ROWS.
 _BLOCK_PLANE = _BLOCK * PANEL + 16
+_DEPTH = 128  # The channels of a panel of filters that are transformed at a time.
 _GRADIENT_TILES = 256  # The tiles that are summed before the filters' gradient is transformed back.
 # With fewer tiles or channels than these, the transforms cost more than they save.
 MIN_TILES = 16
@@ -43,98 +54,59 @@ def input_gradient(gy: Array, W: Array, pad: Pair, step: int, in_size: Pair) -> 
 def weight_gradient(x: Array, gy: Array, pad: Pair, step: int) -> Array:
     gW = empty(gy.shape[3], x.shape[3], 3, 3)
     x, gy = pad_channels(x, PANEL), pad_channels(gy, LANES)
-    all_tiles = _tiles(*gy.shape[:3], step)
+    all_tiles, pad = _tiles(*gy.shape[:3], step), (int(pad[0]), int(pad[1]))
     length = -(-len(all_tiles) // -(-len(all_tiles) // _GRADIENT_TILES))
-    inputs, grads = (_Planes(length, a.shape[3], in_panels=True) for a in (x, gy))
-    filters, n_blocks = _rows(len(gW), 1), -(-len(gW) // _BLOCK)
-    rows = filters // PANEL * grads.panel + filters % PANEL
-
-    def add(tiles: Array, is_first: bool) -> None:
-        def transform(i: int, j: int) -> None:
-            tile = scratch("tile", 36 * max(x.shape[3], gy.shape[3]))
-            transforms.transform_input(x, tiles[i:j], pad, step, *inputs.from_row(i), tile)
-            transforms.transform_output_gradient(gy, tiles[i:j], step, *grads.from_row(i), tile)
-
-        def compute(i: int, j: int) -> None:
-            operands = (*grads.from_row(0), rows, *inputs.from_row(0), len(tiles))
-            _add_filter_gradient(
-                *operands, i, j, is_first, gW, *_scratch(), scratch("taps", 9 * PANEL)
-            )
-
-        parallel_for(len(tiles), transform, min_rows(36 * (x.shape[3] + gy.shape[3])))
-        n_parts = n_blocks * x.shape[3] // PANEL
-        parallel_pieces(n_parts, _piece(n_parts, 1, n_blocks), compute)
-
+    inputs, grads = (_spacing(length, a.shape[3], in_panels=True) for a in (x, gy))
+    of_x, of_gy = empty(36 * inputs[0]), empty(36 * grads[0])
+    rows, n_parts = _filter_rows(len(gW), grads[2]), -(-len(gW) // _BLOCK) * x.shape[3] // PANEL
+    tile = scratch("tile", 36 * max(x.shape[3], gy.shape[3]))
+    products = scratch("products", 36 * _BLOCK_PLANE + 9 * PANEL)
     for start in range(0, len(all_tiles), length):
-        add(all_tiles[start : start + length], start == 0)
+        tiles = all_tiles[start : start + length]
+        least = min_rows(36 * x.shape[3])
+        _transform_inputs(len(tiles), least, x, tiles, pad, step, of_x, inputs, tile)
+        _transform_gradients(len(tiles), least, gy, tiles, step, of_gy, grads, tile)
+        operands = (of_gy, grads, rows, of_x, inputs, len(tiles))
+        _add_filter_gradient(n_parts, 1, *operands, start == 0, gW, products, tile)
     return gW
 
 
-class _Planes:
-    """36 matrices, spaced so that neither they nor their rows all fall into one cache set.
+def _spacing(n_rows: int, depth: int, in_panels: bool = False) -> Spacing:
+    """Spaces 36 matrices so that neither they nor their rows all fall into one cache set.
 
     A product that sums over the rows reads them best `in_panels`, each of which is contiguous.
     """
-
-    def __init__(self, n_rows: int, depth: int, in_panels: bool = False) -> None:
-        if in_panels:
-            self.row_length, self.panel = PANEL, n_rows * PANEL
-            size = round_up(depth, PANEL) * n_rows
-        else:
-            self.row_length, self.panel = depth + 16 if depth % 64 == 0 else depth, PANEL
-            size = n_rows * self.row_length
-        self.plane = round_up(size, 1024) + 80
-        self.values = empty(36 * self.plane)
-
-    def from_row(self, row: int) -> tuple[Array, Spacing]:
-        return self.values[row * self.row_length :], (self.plane, self.row_length, self.panel)
+    if in_panels:
+        return round_up(round_up(depth, PANEL) * n_rows, 1024) + 80, PANEL, n_rows * PANEL
+    row_length = depth + 16 if depth % 64 == 0 else depth
+    return round_up(n_rows * row_length, 1024) + 80, row_length, PANEL
 
 
 def _convolve(
     x: Array, W: Array, backward: bool, finish: Finish, pad: Pair, step: int, out_size: Pair
 ) -> Array:
     depth, n_out = x.shape[3], W.shape[1 if backward else 0]
-    x, tiles = pad_channels(x, LANES), _tiles(len(x), *out_size, step)
+    x, tiles, pad = pad_channels(x, LANES), _tiles(len(x), *out_size, step), (*map(int, pad),)
     y, terms = empty(len(x), *out_size, round_up(n_out, LANES)), finish.terms(n_out)
-    n_panels, plane = -(-n_out // PANEL), depth * PANEL + 16
-
-    def transform_filters(start: int, stop: int, filters: Array) -> Array:
-        for panel, out in zip(range(start, stop), filters):
-            transforms.transform_filters(
-                W, backward, panel, out, plane, scratch("tile", 18 * LANES)
-            )
-        return filters
-
-    def transform_input(start: int, stop: int, out: Array, spacing: Spacing) -> None:
-        tile = scratch("tile", 36 * x.shape[3])
-        transforms.transform_input(x, tiles[start:stop], pad, step, out, spacing, tile)
-
-    def compute(inputs: _Planes, own: Array, filters: Array, first_panel: int) -> None:
-        operands = (inputs.values, inputs.plane, _rows(len(own), inputs.row_length), filters, depth)
-        _compute_outputs(*operands, own, step, first_panel, terms, y, *_scratch())
-
-    def compute_panel(start: int, stop: int) -> None:
-        compute(all_inputs, tiles, transform_filters(start, stop, empty(1, 36 * plane)), start)
-
-    def compute_tiles(start: int, stop: int) -> None:
-        inputs = _Planes(stop - start, x.shape[3])
-        transform_input(start, stop, *inputs.from_row(0))
-        compute(inputs, tiles[start:stop], all_filters, 0)
-
+    n_panels, tile = -(-n_out // PANEL), scratch("tile", 36 * x.shape[3])
     if _has_few_tiles(len(tiles), n_out):
-        all_inputs = _Planes(len(tiles), x.shape[3])
-        parallel_for(
-            len(tiles),
-            lambda i, j: transform_input(i, j, *all_inputs.from_row(i)),
-            min_rows(36 * depth),
+        spacing = _spacing(len(tiles), x.shape[3])
+        inputs, rows = empty(36 * spacing[0]), _rows(len(tiles), spacing[1])
+        _transform_inputs(
+            len(tiles), min_rows(36 * depth), x, tiles, pad, step, inputs, spacing, tile
         )
-        parallel_pieces(n_panels, 1, compute_panel)
+        filters = scratch("operand", 36 * (_DEPTH * PANEL + 16))
+        buffers = (filters, scratch("products", 36 * (len(rows) * PANEL + 16)), tile)
+        operands = (inputs, spacing[0], rows, W, backward, depth, tiles, step)
+        _compute_panels(n_panels, 1, *operands, terms, y, *buffers)
     else:
-        all_filters = empty(n_panels, 36 * plane)
-        parallel_for(
-            n_panels, lambda i, j: transform_filters(i, j, all_filters[i:j]), min_rows(36 * plane)
-        )
-        parallel_pieces(len(tiles), _piece(len(tiles), ROWS, _BLOCK), compute_tiles)
+        filters, spacing = empty(n_panels, 36 * (depth * PANEL + 16)), _spacing(_BLOCK, x.shape[3])
+        _transform_filters(n_panels, min_rows(filters.shape[1]), W, backward, depth, filters, tile)
+        inputs = scratch("operand", 36 * spacing[0])
+        buffers = (inputs, scratch("products", 36 * _BLOCK_PLANE), tile)
+        operands = (x, pad, spacing, _rows(_BLOCK, spacing[1]), filters, depth, tiles, step)
+        n_blocks = -(-len(tiles) // ROWS)
+        _compute_tiles(n_blocks, 1, *operands, terms, y, *buffers, most=_BLOCK // ROWS)
     return y[..., :n_out]
 
 
@@ -142,14 +114,10 @@ def _has_few_tiles(n_tiles: int, n_filters: int) -> bool:
     return n_tiles <= n_filters and n_filters >= 4 * PANEL
 
 
-def _piece(n_items: int, multiple: int, most: int) -> int:
-    """A size that gives each thread as many pieces. It does not change any result."""
-    n_pieces = round_up(-(-n_items // most), available_threads())
-    return round_up(-(-n_items // n_pieces), multiple)
-
-
-def _scratch() -> tuple[Array, Array]:
-    return scratch("products", 36 * _BLOCK_PLANE), scratch("tile", 36 * LANES)
+@functools.lru_cache(maxsize=256)
+def _filter_rows(n_filters: int, panel: int) -> Array:
+    filters = _rows(n_filters, 1)
+    return filters // PANEL * panel + filters % PANEL
 
 
 @functools.lru_cache(maxsize=256)
@@ -173,60 +141,153 @@ def _tiles(n_images: int, height: int, width: int, step: int) -> Array:
     return np.stack(grid, axis=-1).reshape(-1, 3)
 
 
-@kernel
-def _compute_outputs(
-    inputs: Array,
-    plane: int,
+@Parallel
+def _transform_inputs(
+    start: int,
+    stop: int,
+    thread: int,
+    x: Array,
+    tiles: Array,
+    pad: Pair,
+    step: int,
+    out: Array,
+    spacing: Spacing,
+    tile: Array,
+) -> None:
+    own = out[start * spacing[1] :]
+    transforms.transform_input(x, tiles[start:stop], pad, step, own, spacing, tile[thread])
+
+
+@Parallel
+def _transform_gradients(
+    start: int,
+    stop: int,
+    thread: int,
+    gy: Array,
+    tiles: Array,
+    step: int,
+    out: Array,
+    spacing: Spacing,
+    tile: Array,
+) -> None:
+    own = out[start * spacing[1] :]
+    transforms.transform_output_gradient(gy, tiles[start:stop], step, own, spacing, tile[thread])
+
+
+@Parallel
+def _transform_filters(
+    start: int,
+    stop: int,
+    thread: int,
+    W: Array,
+    backward: bool,
+    depth: int,
+    filters: Array,
+    tile: Array,
+) -> None:
+    for panel in range(start, stop):
+        out, plane = filters[panel], filters.shape[1] // 36
+        transforms.transform_filters(W, backward, panel, (0, depth), out, plane, tile[thread])
+
+
+@Parallel
+def _compute_tiles(
+    start: int,
+    stop: int,
+    thread: int,
+    x: Array,
+    pad: Pair,
+    spacing: Spacing,
     rows: Array,
     filters: Array,
     depth: int,
     tiles: Array,
     step: int,
-    first_panel: int,
     terms: Terms,
     y: Array,
+    inputs: Array,
     products: Array,
-    partial: Array,
+    tile: Array,
 ) -> None:
-    """For these tiles, and the panels of output channels that `filters` holds."""
-    a, b, c, starts = pointer(inputs), pointer(filters), pointer(products), pointer(rows)
-    filter_plane = filters.shape[1] // 36
-    for first in range(0, len(tiles), _BLOCK):
-        own = tiles[first : first + _BLOCK]
-        for panel in range(len(filters)):
-            for position in range(36):
-                along_a = (position * plane, 1)
-                along_b = ((36 * panel + position) * filter_plane, PANEL)
-                for row in range(0, len(own), ROWS):
-                    block = multiply(
-                        zero_block(), a, starts, first + row, along_a, b, along_b, depth
-                    )
-                    store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
-            channel = (first_panel + panel) * PANEL
-            transforms.transform_output(
-                c, _BLOCK_PLANE, own, step, channel, terms, y, pointer(partial)
+    """Transforms a few blocks of ROWS tiles, and multiplies them with all transformed filters."""
+    own, filter_plane = tiles[start * ROWS : stop * ROWS], filters.shape[1] // 36
+    transforms.transform_input(x, own, pad, step, inputs[thread], spacing, tile[thread])
+    a, b, c = pointer(inputs[thread]), pointer(filters), pointer(products[thread])
+    starts, partial = pointer(rows), pointer(tile[thread])
+    for position in range(36):  # Old values in the spare rows could be slow to multiply.
+        for at in range(len(own) * spacing[1], (stop - start) * ROWS * spacing[1], LANES):
+            store(a, position * spacing[0] + at, zero())
+    for panel in range(len(filters)):
+        for position in range(36):
+            along_a = (position * spacing[0], 1)
+            along_b = ((36 * panel + position) * filter_plane, PANEL)
+            for row in range(0, len(own), ROWS):
+                block = multiply(zero_block(), a, starts, row, along_a, b, along_b, depth)
+                store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
+        transforms.transform_output(c, _BLOCK_PLANE, own, step, panel * PANEL, terms, y, partial)
+
+
+@Parallel
+def _compute_panels(
+    start: int,
+    stop: int,
+    thread: int,
+    inputs: Array,
+    plane: int,
+    rows: Array,
+    W: Array,
+    backward: bool,
+    depth: int,
+    tiles: Array,
+    step: int,
+    terms: Terms,
+    y: Array,
+    filters: Array,
+    products: Array,
+    tile: Array,
+) -> None:
+    """Transforms panels of filters, and multiplies them with all transformed tiles."""
+    own, starts, partial = filters[thread], pointer(rows), pointer(tile[thread])
+    a, b, c = pointer(inputs), pointer(own), pointer(products[thread])
+    filter_plane, out_plane = _DEPTH * PANEL + 16, len(rows) * PANEL + 16
+    for panel in range(start, stop):
+        for first in range(0, depth, _DEPTH):
+            length = min(_DEPTH, depth - first)
+            channels = (first, first + length)
+            transforms.transform_filters(
+                W, backward, panel, channels, own, filter_plane, tile[thread]
             )
+            for position in range(36):
+                along_a, along_b = (position * plane + first, 1), (position * filter_plane, PANEL)
+                for row in range(0, len(tiles), ROWS):
+                    block = multiply(zero_block(), a, starts, row, along_a, b, along_b, length)
+                    if first:
+                        add_block(c, position * out_plane + row * PANEL, block)
+                    else:
+                        store_block(c, position * out_plane + row * PANEL, block)
+        transforms.transform_output(c, out_plane, tiles, step, panel * PANEL, terms, y, partial)
 
 
-@kernel
+@Parallel
 def _add_filter_gradient(
+    start: int,
+    stop: int,
+    thread: int,
     grads: Array,
     grad_spacing: Spacing,
     rows: Array,
     inputs: Array,
     input_spacing: Spacing,
     n_tiles: int,
-    start: int,
-    stop: int,
     is_first: bool,
     gW: Array,
     products: Array,
-    partial: Array,
-    taps: Array,
+    tile: Array,
 ) -> None:
     """The parts from `start` to `stop`. Each is a block of filters and a panel of their inputs."""
-    a, b, c, starts = pointer(grads), pointer(inputs), pointer(products), pointer(rows)
-    (n_filters, depth), result, found = gW.shape[:2], pointer(gW), pointer(taps)
+    a, b, c, starts = pointer(grads), pointer(inputs), pointer(products[thread]), pointer(rows)
+    (n_filters, depth), result, partial = gW.shape[:2], pointer(gW), pointer(tile[thread])
+    found = pointer(products[thread, 36 * _BLOCK_PLANE :])
     for part in range(start, stop):
         panel, number = divmod(part, -(-n_filters // _BLOCK))
         first, channel = number * _BLOCK, panel * PANEL
@@ -238,9 +299,7 @@ def _add_filter_gradient(
                 block = multiply(zero_block(), a, starts, first + row, along_a, b, along_b, n_tiles)
                 store_block(c, position * _BLOCK_PLANE + row * PANEL, block)
         for row in range(n_rows):
-            transforms.transform_filter_gradient(
-                c, _BLOCK_PLANE, row * PANEL, pointer(partial), found
-            )
+            transforms.transform_filter_gradient(c, _BLOCK_PLANE, row * PANEL, partial, found)
             for lane in range(min(PANEL, depth - channel)):
                 at = 9 * ((first + row) * depth + channel + lane)
                 for tap in range(9):

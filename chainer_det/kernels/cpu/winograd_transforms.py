@@ -6,8 +6,8 @@ Channel counts are multiples of `LANES`. `tiles` holds the image, top and left o
 """
 
 from chainer_det.kernels.cpu.finishing import Terms, open_terms, store_finished
-from chainer_det.kernels.cpu.jit import Pointer, inline, kernel, pointer
-from chainer_det.kernels.cpu.simd import LANES, PANEL, Vector, gather, load, store, zero
+from chainer_det.kernels.cpu.jit import Pointer, inline, pointer
+from chainer_det.kernels.cpu.simd import LANES, PANEL, Vector, gather, load, prefetch, store, zero
 from chainer_det.structures.boxes import Array, Pair
 
 Vectors = tuple[Vector, ...]
@@ -91,7 +91,7 @@ def _place(spacing: Spacing, row: int, channel: int) -> int:
     return row * spacing[1] + channel // PANEL * spacing[2] + channel % PANEL
 
 
-@kernel
+@inline
 def transform_input(
     x: Array, tiles: Array, pad: Pair, step: int, out: Array, spacing: Spacing, scratch: Array
 ) -> None:
@@ -147,7 +147,7 @@ def transform_output(
                         store_finished(image, at + j * step * depth, channel + c, row[j], finish)
 
 
-@kernel
+@inline
 def transform_output_gradient(
     gy: Array, tiles: Array, step: int, out: Array, spacing: Spacing, scratch: Array
 ) -> None:
@@ -169,20 +169,23 @@ def transform_output_gradient(
                 _store_all(result, 6 * i * plane + _place(spacing, tile, c), plane, row)
 
 
-@kernel
+@inline
 def transform_filters(
-    W: Array, backward: bool, panel: int, out: Array, plane: int, scratch: Array
+    W: Array, backward: bool, panel: int, channels: Pair, out: Array, plane: int, scratch: Array
 ) -> None:
-    """One panel of outputs: each plane of `out` is (inputs, PANEL).
+    """One panel of outputs, for some input `channels`: each plane of `out` is (inputs, PANEL).
 
     For the `backward` pass, inputs and outputs change places, and the filters are turned around.
     """
     source, result, partial = pointer(W), pointer(out), pointer(scratch)
-    n_out, depth, along, across = W.shape[0], W.shape[1], 9, 9 * W.shape[1]
+    n_out, along, across = W.shape[0], 9, 9 * W.shape[1]
     if backward:
-        n_out, depth, along, across = depth, n_out, across, along
+        n_out, along, across = W.shape[1], across, along
     first = panel * PANEL
-    for c in range(depth):
+    for c in range(channels[0], channels[1]):
+        if backward:  # The processor does not foresee such long steps.
+            for at in range(0, 9 * PANEL + 15, 16):
+                prefetch(source, (c + 6) * along + first * across + at)
         for lane in range(0, PANEL, LANES):
             at = c * along + (first + lane) * across
             taps, step = (at + 8, -1) if backward else (at, 1)
@@ -196,7 +199,7 @@ def transform_filters(
                 _store_all(partial, j * LANES, 3 * LANES, _g(column))
             for i in range(6):
                 row = _g(_load3(partial, 3 * i * LANES, LANES))
-                _store_all(result, 6 * i * plane + c * PANEL + lane, plane, row)
+                _store_all(result, 6 * i * plane + (c - channels[0]) * PANEL + lane, plane, row)
 
 
 @inline

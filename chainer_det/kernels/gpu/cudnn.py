@@ -33,6 +33,7 @@ _DESCRIPTORS = {
     "BackwardFilter": ("Tensor", "Tensor", "Filter"),
 }
 _MAX_ALGORITHMS = 20
+_ZERO, _ONE = byref(c_float(0)), byref(c_float(1))
 
 _handle_lock = threading.Lock()  # A cuDNN handle is for one thread at a time.
 
@@ -100,28 +101,35 @@ def library() -> ctypes.CDLL:
     return cudnn
 
 
-def convolve(
+def prepare(
     kind: Pass, first: cuda.ndarray, second: cuda.ndarray, shape: Shape, window: Window
-) -> cuda.ndarray:
-    """The operands are (x, W), (W, gy) or (x, gy); `shape` is the result's."""
-    cupy = cuda.cupy
-    first, second = cupy.ascontiguousarray(first), cupy.ascontiguousarray(second)
-    shapes, half = (first.shape, second.shape, shape), first.dtype == np.float16
+) -> Callable[[cuda.ndarray, cuda.ndarray], cuda.ndarray]:
+    """Returns the pass for such operands, (x, W), (W, gy) or (x, gy), and a result of `shape`."""
+    cupy, dtype, name = cuda.cupy, first.dtype, f"cudnnConvolution{kind}"
+    shapes, device = (first.shape, second.shape, shape), first.device.id
     with _handle_lock:
-        handle = _handle(first.device.id)
+        handle = _handle(device)
         _call("cudnnSetStream", handle, cupy.cuda.get_current_stream().ptr)
         problem, algorithm, size = _plan(
-            first.device.id, kind, shapes, window, half, gpu_settings.current()
+            device, kind, shapes, window, dtype == np.float16, gpu_settings.current()
         )
-        result, workspace = cupy.empty(shape, first.dtype), cupy.empty(max(size, 1), np.uint8)
-        of_first, of_second, convolution, of_result = problem.descriptors
-        _call(
-            f"cudnnConvolution{kind}",
-            *(handle, byref(c_float(1)), of_first, first.data.ptr, of_second, second.data.ptr),
-            *(convolution, algorithm, workspace.data.ptr, size),
-            *(byref(c_float(0)), of_result, result.data.ptr),
-        )
-    return result
+
+    of_first, of_second, convolution, of_result = problem.descriptors
+    set_stream, compute = _function("cudnnSetStream"), _function(name)
+
+    def convolve(first: cuda.ndarray, second: cuda.ndarray) -> cuda.ndarray:
+        first, second = cupy.ascontiguousarray(first), cupy.ascontiguousarray(second)
+        result, workspace = cupy.ndarray(shape, dtype), cupy.ndarray(size or 1, np.uint8)
+        with _handle_lock:
+            status = set_stream(handle, cupy.cuda.get_current_stream().ptr) or compute(
+                *(handle, _ONE, of_first, first.data.ptr, of_second, second.data.ptr, convolution),
+                *(algorithm, workspace.data.ptr, size, _ZERO, of_result, result.data.ptr),
+            )
+        if status:
+            raise _error(f"cudnnConvolution{problem.kind}", status)  # This keeps `problem` alive.
+        return result
+
+    return convolve
 
 
 class Problem:
@@ -232,4 +240,8 @@ def _function(name: str) -> Callable[..., int]:
 
 def _call(name: str, *arguments: object) -> None:
     if status := _function(name)(*arguments):
-        raise CudnnError(f"{name}: {library().cudnnGetErrorString(status).decode()}")
+        raise _error(name, status)
+
+
+def _error(name: str, status: int) -> CudnnError:
+    return CudnnError(f"{name}: {library().cudnnGetErrorString(status).decode()}")

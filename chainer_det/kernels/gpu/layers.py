@@ -33,36 +33,17 @@ def fixed_batch_norm(node: FixedBatchNormalization, inputs: Arrays) -> Arrays | 
     return (kernel(x, *(term[:, None, None] for term in terms), node.eps),)
 
 
-def finish_layer(
-    y: cuda.ndarray, terms: Arrays, eps: float, shortcut: cuda.ndarray | None, relu: bool
-) -> cuda.ndarray:
-    """Applies batch norm with the four `terms`, adds `shortcut` and applies ReLU, all in place."""
-    kernel = cuda.elementwise(
-        "raw float32 gamma, raw float32 beta, raw float32 mean, raw float32 var, float32 eps, "
-        "int32 depth, int32 area, float32 shortcut, bool relu",
-        "float32 y",
-        """const int c = i / area % depth;
-        const float h = (y - mean[c]) * (gamma[c] / sqrt(var[c] + eps)) + beta[c] + shortcut;
-        y = relu && h < 0 ? 0 : h""",
-        "finish_layer",
-    )
-    added = np.float32(0) if shortcut is None else shortcut
-    return kernel(*terms, eps, y.shape[1], y.shape[2] * y.shape[3], added, relu, y)
-
-
 def fixed_batch_norm_gradient(
-    gy: cuda.ndarray, gamma: cuda.ndarray, var: cuda.ndarray, eps: float, y: cuda.ndarray | None
+    gy: cuda.ndarray, gamma: cuda.ndarray, var: cuda.ndarray, eps: float
 ) -> cuda.ndarray:
-    """Of the input alone. It is 0 wherever `y` is not positive."""
+    """Of the input alone."""
     kernel = cuda.elementwise(
-        "T gy, raw float32 gamma, raw float32 var, float32 eps, int32 depth, int32 area, float32 y",
+        "T gy, float32 gamma, float32 var, float32 eps",
         "T gx",
-        """const int c = i / area % depth;
-        gx = float(gy) * (y > 0) * (gamma[c] / sqrt(var[c] + eps))""",
+        "gx = float(gy) * (gamma / sqrt(var + eps))",
         "fixed_batch_norm_gradient",
     )
-    gate = np.float32(1) if y is None else y
-    return kernel(gy, gamma, var, eps, gy.shape[1], gy.shape[2] * gy.shape[3], gate)
+    return kernel(gy, gamma[:, None, None], var[:, None, None], eps)
 
 
 def dropout_without_cudnn(stock: Callable[[Dropout, Arrays], Arrays]) -> Callable[..., Arrays]:

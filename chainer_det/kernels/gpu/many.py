@@ -37,7 +37,7 @@ class Operation:
         self,
         rows: Sequence[Sequence[cuda.ndarray]],
         numbers: Sequence[Sequence[float]] = (),
-        shared: "cuda.ndarray | None" = None,
+        shared: "cuda.ndarray | float" = 0,
     ) -> cuda.ndarray:
         """A row has arrays of one size, and its own numbers. Returns each thread's `total`."""
         cupy = cuda.cupy
@@ -45,7 +45,7 @@ class Operation:
         with rows[0][0].device:
             totals = cupy.empty(int(np.clip(table[:, 0].max(), 1, _MAX_THREADS)), np.float32)
             floats = cupy.asarray(np.array(numbers, np.float32).ravel()) if numbers else totals
-            shared = np.float32(0) if shared is None else shared
+            shared = shared if isinstance(shared, cuda.ndarray) else np.float32(shared)
             return self.kernel()(cupy.asarray(table.ravel()), floats, len(rows), shared, totals)
 
     def kernel(self) -> "cuda.cupy.ElementwiseKernel":
@@ -71,22 +71,23 @@ class Operation:
         return cuda.elementwise(inputs, "float32 totals", source, f"many_{self.name}")
 
 
-approach = Operation("approach", ("mean", "x"), ("rate",), "mean += rate * (x - mean)")
-square = Operation("square", ("x",), (), "total += x * x")
-times_zero = Operation("times_zero", ("x",), (), "total += x * 0")
+approach = Operation("approach", ("mean", "x"), (), "mean += shared * (x - mean)")
+square = Operation("square", ("x",), (), "total += (x * shared) * (x * shared)")
 scale = Operation("scale", ("x",), (), "x *= shared")
-decay = Operation("decay", ("x", "grad"), ("rate",), "grad += rate * x")
+decay = Operation("decay", ("x", "grad"), (), "grad += shared * x")
+_SCALE_AND_DECAY = "if (shared != 1 || rate) grad = shared * grad + rate * x;"
 momentum_step = Operation(
     "momentum_step",
     ("x", "grad", "v"),
-    ("lr", "momentum"),
-    "v = momentum * v - lr * grad; x += v",
+    ("rate", "momentum", "before", "after"),
+    _SCALE_AND_DECAY + "v = momentum * v - before * grad; x += after * v",
 )
 adam_step = Operation(
     "adam_step",
     ("x", "grad", "m", "v"),
-    ("step", "m_rate", "v_rate", "eps", "decay"),
-    """m += m_rate * (grad - m);
+    ("rate", "step", "m_rate", "v_rate", "eps", "decay"),
+    _SCALE_AND_DECAY
+    + """m += m_rate * (grad - m);
     v += v_rate * (grad * grad - v);
     x -= step * m / (sqrt(v) + eps) + decay * x""",
 )

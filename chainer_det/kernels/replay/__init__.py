@@ -4,7 +4,7 @@ The same code serves a CPU and a GPU. A replay calls the same kernels in the sam
 the same bits.
 """
 
-from chainer_det.kernels.replay.recorder import computed, constant
+from chainer_det.kernels.recording import computed, constant
 from chainer_det.kernels.replay.replayer import Replayer, replayed
 
 __all__ = ["Replayer", "computed", "constant", "replayed"]

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import chainer
 
@@ -20,12 +20,11 @@ class ModelState:
     """The class and every attribute of each link, and each parameter's array and whether it learns.
 
     They are compared by identity. The values in the arrays may change, since a replay reads them.
-    Links that the chain has beside its model are left out, so a method that uses their arrays is
-    not replayed.
     """
 
-    def __init__(self, chain: chainer.Link) -> None:
-        self._links = [chain, *chain.model.links()]
+    def __init__(self, chain: chainer.Link, links: Iterable[chainer.Link]) -> None:
+        """All parameters of `chain` are watched, but only these of its links."""
+        self._links = list(links)
         self.params: list[chainer.Parameter] = list({id(p): p for p in chain.params()}.values())
         self._containers: list[Collection[object]] = []
         for link in self._links:

@@ -4,10 +4,9 @@ An array is an input, the result of a recorded call, an array of the model, or d
 Any other was computed out of the recorder's sight and could go stale, so it spoils the recording.
 """
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import chainer
@@ -20,6 +19,7 @@ from chainer.functions.normalization import batch_normalization
 from chainer.functions.pooling import unpooling_2d
 from chainer.types import NdArray
 
+from chainer_det.kernels import recording
 from chainer_det.kernels.frozen_batch_norm import FrozenBatchNormalization
 from chainer_det.kernels.fused import FusedLayer
 from chainer_det.kernels.plug import (
@@ -31,7 +31,6 @@ from chainer_det.kernels.plug import (
 )
 from chainer_det.kernels.replay.model_state import is_built_in
 from chainer_det.kernels.replay.tape import Call, Pass, Slots, leaves, mapped
-from chainer_det.runtime.per_thread import PerThread
 
 # The backward pass of these only applies other nodes, which are recorded in its place. That of any
 # other node may look at values, so a replay calls it.
@@ -48,25 +47,6 @@ _TRANSPARENT = {
 _ARRAYS = chainer.get_array_types()
 _HOLE = object()  # Stands for an array in a node's recorded attributes.
 
-_recorder: "PerThread[Recorder | None]" = PerThread(None)
-
-
-def constant(array: NdArray) -> NdArray:
-    """Declares that an array follows from shapes and the model's settings alone. Returns it."""
-    if recorder := _recorder.get():
-        recorder.add_constant(array)
-    return array
-
-
-def computed(function: Callable[..., NdArray], *arrays: NdArray) -> NdArray:
-    """Returns `function(*arrays)`, and has a replay call it too. It must use nothing but them."""
-    recorder = _recorder.get()
-    if recorder is None:
-        return function(*arrays)
-    reads, result = recorder.slots(arrays), function(*arrays)
-    recorder.add_call(lambda *arrays: (function(*arrays),), reads, (result,))
-    return result
-
 
 class Recorder:
     def __init__(self, stored: Iterable[NdArray]) -> None:
@@ -82,7 +62,7 @@ class Recorder:
     def record(self, function: Callable[[], Sequence[NdArray | None]], inputs: Sequence) -> None:
         """Adds a pass. `function` computes its outputs from `inputs`, which must be new objects."""
         self._calls, slots = [], tuple(map(self._new_slot, inputs))
-        with _recorder.set(self), recording_functions(self._apply):
+        with recording.current.set(self), recording_functions(self._apply):
             outputs = function()
         self.passes.append(Pass(slots, self._calls, self.slots(outputs)))
 
@@ -102,7 +82,7 @@ class Recorder:
         if id(value) in self._stored:
             self.add_constant(value)
             return len(self.constants) - 1
-        self._refuse(f"{user} takes an array of shape {value.shape} that no function computed")
+        self._refuse(f"{user} takes an array that no function computed")
         return 0
 
     def _new_slot(self, value: object) -> int:
@@ -114,12 +94,6 @@ class Recorder:
     def _refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        """For the inside of a recorded call, which a replay runs anyway."""
-        with _recorder.set(None), recording_functions(None):
-            yield
-
     def _apply(self, apply: Apply, node: FunctionNode, inputs: NodeInputs) -> Variables:
         kind, variables = type(node), [chainer.as_variable(x) for x in inputs]
         needs_grad = [x.requires_grad for x in variables]
@@ -127,30 +101,40 @@ class Recorder:
         self._check(kind, attributes)
         held = [value for value in leaves(attributes) if isinstance(value, _ARRAYS)]
         reads = self.slots([*(x.raw_array for x in variables), *held], kind.__name__)
-        copy = _copier(kind, attributes)
-        with self._paused():
+        copy, n_calls, refusal = _copier(kind, attributes), len(self._calls), self.refusal
+        with recording_functions(self._apply_nested):
             outputs = apply(node, variables)
-        results = [y.raw_array for y in outputs]
         has_backward = chainer.config.enable_backprop and any(needs_grad)
-        if has_backward and kind not in _TRANSPARENT:
-            self.add_call(functools.partial(_apply_copy, copy, needs_grad), reads, [*results, node])
+        is_opaque = has_backward and kind not in _TRANSPARENT
+        saved = {
+            name: value
+            for name, value in vars(node).items()
+            if has_backward and isinstance(value, _ARRAYS) and name not in attributes
+        }
+        results = [*(y.raw_array for y in outputs), *([node] if is_opaque else saved.values())]
+        written = {slot for call in self._calls[n_calls:] for slot in call.writes}
+        if set(self.slots(results)) <= written and not self.refusal:
+            return outputs  # Its kernels have recorded themselves, with `computed`.
+        self._calls[n_calls:], self.refusal = [], refusal
+        if is_opaque:
+            self.add_call(functools.partial(_apply_copy, copy, needs_grad), reads, results)
             node.backward = functools.partial(self._backward, weakref.ref(node))
         else:
-            saved = {
-                name: value
-                for name, value in vars(node).items()
-                if has_backward and isinstance(value, _ARRAYS) and name not in attributes
-            }
             call = functools.partial(_forward_copy, copy, len(variables), tuple(saved))
-            self.add_call(call, reads, [*results, *saved.values()])
+            self.add_call(call, reads, results)
         return outputs
+
+    def _apply_nested(self, apply: Apply, node: FunctionNode, inputs: NodeInputs) -> Variables:
+        """A node that another's forward pass applies is replayed by that one."""
+        with recording.current.set(None):
+            return apply(node, inputs)
 
     def _backward(
         self, reference: weakref.ref, indexes: tuple[int, ...], grads: Sequence[Variable | None]
     ) -> Sequence[Variable | None]:
         node: Any = reference()
         reads = self.slots([node, *map(array_of, grads)], type(node).__name__)
-        with self._paused():
+        with recording.current.set(None), recording_functions(None):
             found = type(node).backward(node, indexes, grads)
         self.add_call(functools.partial(_call_backward, indexes), reads, map(array_of, found))
         return found

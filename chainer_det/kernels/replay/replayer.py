@@ -70,7 +70,7 @@ class Replayer:
 
     def __init__(self, chain: chainer.Link, records: bool = True) -> None:
         self.n_replays = 0
-        self._chain, self._records, self._state = chain, records, ModelState(chain)
+        self._chain, self._records, self._state = chain, records, _state_of(chain)
         # True for a call that was seen once, and False for one that cannot be replayed.
         self._recordings: dict[Hashable, _Recording | bool] = {}
         self._gradients: list[tuple[Parameter, NdArray]] = []
@@ -79,7 +79,7 @@ class Replayer:
     def step(self) -> Iterator[None]:
         """For one forward and backward pass. The parameters get their gradients at its end."""
         if self._state.has_changed():
-            self._state, self._recordings = ModelState(self._chain), {}
+            self._state, self._recordings = _state_of(self._chain), {}
         try:
             with _active.set(self if self._state.is_built_in else None):
                 yield
@@ -213,6 +213,11 @@ def _finish(
         return False
     free_early(recorder.passes)
     return _Recording(tree, needs_grad, recorder.constants, *recorder.passes)
+
+
+def _state_of(chain: chainer.Link) -> ModelState:
+    """Links beside the model may change at every step. Using their arrays prevents a replay."""
+    return ModelState(chain, [chain, *chain.model.links()])
 
 
 def _is_watched() -> bool:

@@ -17,6 +17,7 @@ from chainer_det.models.anchor_free.assignment import assign
 from chainer_det.models.anchor_free.network import AnchorFree, cells
 from chainer_det.models.decoding import sigmoid
 from chainer_det.models.inputs import stack_images
+from chainer_det.models.layers.overlap import box_overlaps
 from chainer_det.models.train_chain import Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
 from chainer_det.structures.boxes import Array, Size
@@ -126,12 +127,4 @@ def quality_focal_loss(logits: Variable, target: Variable | Array) -> Variable:
 
 
 def generalised_iou(predicted: Variable, wanted: Variable | Array) -> Variable:
-    def area(extent: Variable) -> Variable:
-        return extent[:, 0] * extent[:, 1]
-
-    start, end = F.split_axis(predicted, 2, axis=1)
-    size, wanted_size = end - start, wanted[:, 2:] - wanted[:, :2]
-    inner = F.minimum(end, wanted[:, 2:]) - F.maximum(start, wanted[:, :2])
-    common, hull = area(F.relu(inner)), area(size + wanted_size - inner)
-    union = area(size) + area(wanted_size) - common
-    return common / union - 1 + union / hull
+    return box_overlaps(predicted, wanted)[1]

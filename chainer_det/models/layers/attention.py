@@ -3,8 +3,9 @@
 import chainer
 import numpy as np
 
+from chainer_det.kernels.cpu.pool import parallel_for
 from chainer_det.onnx.graph import Graph, Value
-from chainer_det.runtime.threads import parallel_for, serial_blas
+from chainer_det.runtime.threads import serial_blas
 from chainer_det.structures.boxes import Array
 
 _LOWEST_LOGIT = np.float32(-30)  # Lower ones give denormal numbers, which are many times slower.

@@ -1,5 +1,6 @@
 """SSD's loss."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -10,21 +11,28 @@ from chainer import Variable
 from chainercv.links.model import ssd
 
 from chainer_det.config.kinds import Count, NonNegative, Share
+from chainer_det.kernels.replay import computed, constant, replayed
 from chainer_det.models.inputs import stack_images
+from chainer_det.models.layers.overlap import offset_overlaps
 from chainer_det.models.ssd.anchors import offset_scale
 from chainer_det.models.ssd.targets import Example, Matching, SSDEncoder
 from chainer_det.models.train_chain import Normalisers, Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
-from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
+from chainer_det.structures.boxes import Array, Size
+
+_MIN_ROWS = 32
+_FILLER = -1  # The label of a row that only fills up. Chainer's cross-entropy ignores it.
 
 
 class Targets(NamedTuple):
-    """Anchors are counted through the batch."""
+    """Anchors are counted through the batch. Lists are filled up, so that their lengths repeat."""
 
     positives: Array
     offsets: Array  # Of the positives.
-    chosen: Array  # The positives and the hard negatives.
+    weight: Array  # 1 for each positive, and 0 for a row that fills up.
+    chosen: Array  # The positives and then the hard negatives.
     labels: Array  # Of the chosen anchors.
+    n_positives: int
 
 
 class SSDTrainChain(TrainChain[Example]):
@@ -67,63 +75,69 @@ class SSDTrainChain(TrainChain[Example]):
         self, outputs: Sequence[Variable], imgs: Array, offsets: Array, labels: Array
     ) -> Targets:
         positive = labels > 0
-        rows, wanted, sent = self.device.send((np.flatnonzero(positive), offsets[positive], labels))
-        negatives = _hard_negatives(outputs[1].array, sent > 0, positive.sum(axis=1), self.k)
-        chosen = self.xp.sort(self.xp.concatenate([rows, negatives]))
-        return Targets(rows, wanted, chosen, sent.ravel()[chosen])
+        rows, ranks = np.flatnonzero(positive), _negative_ranks(positive, self.k)
+        # There are at most `k` negatives for each positive, and for each image without one.
+        length = max(1 << (len(rows) + len(labels)).bit_length(), _MIN_ROWS)
+        classes = np.full((1 + self.k) * length, _FILLER, np.int32)
+        classes[: len(rows)], classes[length : length + len(ranks)] = labels[positive], 0
+        columns = (rows, offsets[positive], np.ones(len(rows), np.float32))
+        positives, wanted, weight = self.device.send([_filled(c, length) for c in columns])
+        ranked = _hardest_first(outputs[1].array, self.device.send(positive))
+        negatives = ranked.ravel()[self.device.send(_filled(ranks, self.k * length))]
+        chosen = self.xp.concatenate([positives, negatives])
+        return Targets(positives, wanted, weight, chosen, self.device.send(classes), len(rows))
 
     def loss(self, outputs: Sequence[Variable], targets: Targets) -> Terms:
-        (locs, confs), (rows, wanted, chosen, labels) = outputs[:2], targets
-        n_anchors = confs.shape[0] * confs.shape[1]
-        predicted, logits = locs.reshape(-1, 4)[rows], confs.reshape(n_anchors, -1)[chosen]
-        conf_errors = F.softmax_cross_entropy(logits, labels, reduce="no")
-        if self.box_loss == "giou" and len(rows):
-            unit = self.xp.asarray(offset_scale(self.model))
-            iou, giou = _overlaps(predicted * unit, wanted * unit)
-            # A positive's target is its class with the weight IoU, and the background otherwise.
-            loc_errors, background_share = 1 - giou, self.xp.zeros(n_anchors, np.float32)
-            background_share[rows] = 1 - iou.array
-            as_background = F.softmax_cross_entropy(logits, 0 * labels, reduce="no")
-            conf_errors += (as_background - conf_errors) * background_share[chosen]
+        sums = replayed(self._sums, *outputs[:2], *targets[:5])
+        return {name: Term(total, targets.n_positives) for name, total in sums.items()}
+
+    def _sums(self, locs: Variable, confs: Variable, *targets: Array) -> dict[str, Variable]:
+        rows, wanted, weight, chosen, labels = targets
+        predicted, logits = locs.reshape(-1, 4)[rows], confs.reshape(-1, confs.shape[2])[chosen]
+        if self.box_loss == "giou":
+            unit = constant(self.xp.asarray(np.tile(offset_scale(self.model), (len(rows), 1))))
+            iou, giou = offset_overlaps(predicted * unit, chainer.as_variable(wanted) * unit)
+            loc_errors = 1 - giou
+            shares = functools.partial(_negated_shares, logits.shape[1])
+            conf_errors = F.log_softmax(logits) * computed(shares, labels, iou.array)
         else:
-            loc_errors = F.huber_loss(predicted, wanted, 1, "no")
-        return {
-            "loss/loc": Term(F.sum(loc_errors), len(rows)),
-            "loss/conf": Term(F.sum(conf_errors), len(rows)),
-        }
+            loc_errors = F.huber_loss(predicted, wanted, 1)
+            conf_errors = F.softmax_cross_entropy(logits, labels, reduce="no")
+        return {"loss/loc": F.sum(loc_errors * weight), "loss/conf": F.sum(conf_errors)}
 
     def combine(self, means: dict[str, Variable]) -> Variable:
         chainer.report(means, self)
         return self.alpha * means["loss/loc"] + means["loss/conf"]
 
 
-def _overlaps(predicted: Variable, wanted: Array) -> tuple[Variable, Variable]:
-    """IoU and generalised IoU of boxes given as offsets. Neither depends on the anchor."""
-
-    def area(extent: Variable) -> Variable:
-        return extent[:, 0] * extent[:, 1]
-
-    size = F.exp(F.clip(predicted[:, 2:], -2 * MAX_LOG_SCALE, MAX_LOG_SCALE))
-    wanted_size = F.exp(wanted[:, 2:])
-    start, wanted_start = predicted[:, :2] - size / 2, wanted[:, :2] - wanted_size / 2
-    inner = F.minimum(start + size, wanted_start + wanted_size) - F.maximum(start, wanted_start)
-    common, hull = area(F.relu(inner)), area(size + wanted_size - inner)
-    union = area(size) + area(wanted_size) - common
-    iou = common / union
-    return iou, iou - 1 + union / hull
+def _filled(rows: Array, length: int) -> Array:
+    filled = np.zeros((length, *rows.shape[1:]), rows.dtype)
+    filled[: len(rows)] = rows
+    return filled
 
 
-def _hard_negatives(logits: Array, positive: Array, n_positive: Array, k: int) -> Array:
-    """The flat positions of each image's background anchors that look least like background.
+def _negated_shares(n_classes: int, labels: Array, iou: Array) -> Array:
+    """A positive's target is its class with the weight IoU, and the background otherwise."""
+    xp = chainer.backend.get_array_module(labels)
+    shares = xp.where(labels[:, None] == xp.arange(n_classes), np.float32(-1), np.float32(0))
+    of_positives = shares[: len(iou)]
+    of_positives *= iou[:, None]
+    of_positives[:, 0] = (iou - 1) * (labels[: len(iou)] != _FILLER)
+    return shares
 
-    `n_positive` is on the host, so the result's length is known without waiting for a GPU.
-    """
+
+def _negative_ranks(positive: Array, k: int) -> Array:
+    """Returns the flat places of the hard negatives, in rows that have the hardest first."""
+    n_anchors, n_positive = positive.shape[1], np.count_nonzero(positive, axis=1)
+    wanted = np.minimum(k * np.maximum(n_positive, 1), n_anchors - n_positive)
+    return np.flatnonzero(np.arange(n_anchors) < wanted[:, None])
+
+
+def _hardest_first(logits: Array, positive: Array) -> Array:
+    """Sorts each image's anchors, from the negative that looks least like background on."""
     xp = chainer.backend.get_array_module(logits)
     by_class = xp.ascontiguousarray(logits.transpose(2, 0, 1))  # Reduces faster than a short axis.
     top = by_class.max(axis=0)
     loss = xp.log(xp.exp(by_class - top).sum(axis=0)) + top - by_class[0]
     order = xp.argsort(xp.where(positive, np.float32(1), -loss), axis=1)
-    n_anchors = order.shape[1]
-    wanted = np.minimum(k * np.maximum(n_positive, 1), n_anchors - n_positive)
-    ranks = xp.asarray(np.flatnonzero(np.arange(n_anchors) < wanted[:, None]))
-    return order.ravel()[ranks] + ranks // n_anchors * n_anchors
+    return order + xp.arange(0, order.size, order.shape[1])[:, None]

@@ -8,6 +8,7 @@ from chainer.training import Trainer
 from chainer.types import NdArray
 
 from chainer_det.kernels.many_arrays import approach
+from chainer_det.kernels.replay.model_state import ModelState
 
 
 class MovingAverage:
@@ -16,16 +17,19 @@ class MovingAverage:
     def __init__(self, link: chainer.Link, decay: float) -> None:
         self._link, self._decay = link, decay
         self._averages: dict[str, NdArray] = {}
+        # Finding the arrays takes longer than a GPU needs for them, so the list is kept.
+        self._pairs: list[tuple[NdArray, NdArray]] = []
+        self._state: ModelState | None = None
 
     def update(self, iteration: int) -> None:
         rate = 1 - min(self._decay, (1 + iteration) / (10 + iteration))
-        pairs = []
-        for name, array in self._arrays():
-            if name in self._averages:
-                pairs.append((self._averages[name], array))
-            else:
-                self._averages[name] = array.copy()
-        approach(pairs, rate)
+        if self._state is None or self._state.has_changed():
+            self._state, self._pairs = ModelState(self._link, self._link.links()), []
+            for name, array in self._arrays():
+                if name not in self._averages:
+                    self._averages[name] = array.copy()
+                self._pairs.append((self._averages[name], array))
+        approach(self._pairs, rate)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -40,6 +44,7 @@ class MovingAverage:
                 array[...] = own
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        self._state = None
         for name, _ in self._arrays():
             average = serializer(name, self._averages.get(name))
             if average is not None:

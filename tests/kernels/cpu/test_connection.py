@@ -13,7 +13,8 @@ from chainer.functions.pooling.max_pooling_nd import MaxPoolingND
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from chainer_det.kernels.cpu import convolution, direct, winograd
+from chainer_det.kernels.cpu import direct, direct_gradient, winograd
+from chainer_det.kernels.plug import use_kernels
 from tests.kernels.support import (
     compare,
     fast_kernels_for,
@@ -41,7 +42,7 @@ def test_convolution(x, n_out, size, stride, pad, dilate, bias, cover_all, layou
     def convolve(x, W, b=None):
         return F.convolution_2d(x, W, b, stride, pad, cover_all, dilate=dilate)
 
-    with mock.patch.object(convolution, "_BLOCK_VALUES", 1):
+    with mock.patch.object(direct_gradient, "_SLAB", 128):
         compare(CONVOLUTION, convolve, shapes, layout, n_threads)
 
 
@@ -55,8 +56,8 @@ def test_winograd(x, n_out, pad, dilate, few_tiles, n_summed, layout, n_threads)
         mock.patch.object(winograd, "_has_few_tiles", lambda *_: few_tiles),
         mock.patch.object(winograd, "_GRADIENT_TILES", n_summed),
         mock.patch.object(direct, "convolve", side_effect=AssertionError("not Winograd")),
-        mock.patch.object(convolution, "_filter_rows", side_effect=AssertionError("not Winograd")),
-        mock.patch.object(convolution, "_patches", side_effect=AssertionError("not Winograd")),
+        mock.patch.object(direct, "input_gradient", side_effect=AssertionError("not Winograd")),
+        mock.patch.object(direct_gradient, "_multiply", side_effect=AssertionError("not Winograd")),
     ):
         compare(
             CONVOLUTION,
@@ -74,6 +75,8 @@ def test_winograd(x, n_out, pad, dilate, few_tiles, n_summed, layout, n_threads)
         ((2, 3, 75, 75), (64, 3, 7, 7), 2, 3),
         ((3, 64, 38, 37), (128, 64, 3, 3), 2, 1),
         ((2, 128, 38, 38), (64, 128, 1, 1), 1, 0),
+        ((2, 40, 16, 16), (200, 40, 1, 1), 2, 0),
+        ((4, 300, 8, 8), (290, 300, 3, 3), 1, 1),
     ],
 )
 def test_layers_of_real_size(x, W, stride, pad):
@@ -84,6 +87,19 @@ def test_layers_of_real_size(x, W, stride, pad):
         "channels last",
         2,
     )
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1)])
+def test_any_number_of_threads_gives_the_same_bits(size, stride):
+    def layer(x, W, gamma):
+        return F.batch_normalization(F.convolution_2d(x, W, gamma, stride, 1), gamma, gamma)
+
+    def results(n_threads):
+        with use_kernels("fast", n_threads):
+            found = output_and_gradients(layer, [(3, 32, 40, 40), (40, 32, size, size), (40,)], "f")
+        return [array.tobytes() for array in found]
+
+    assert results(1) == results(2) == results(5)
 
 
 def test_deconvolution():

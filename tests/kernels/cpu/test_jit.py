@@ -39,7 +39,7 @@ def test_processes_that_start_together_compile_once(home_is_writable):
 import numpy as np
 from chainer_det.kernels.cpu import elementwise
 assert "site" in elementwise.__file__ and elementwise.relu(np.float32([-1, 2])).tolist() == [0, 2]
-print(sum(elementwise._relu.stats.cache_misses.values()))
+print(sum(elementwise._relu.post.stats.cache_misses.values()))
 """
     jobs = [python(code, env=env) for _ in range(3)]
     assert sorted(job.communicate()[0].strip() for job in jobs) == ["0", "0", "1"]
@@ -113,7 +113,7 @@ def test_a_kernel_is_compiled_again_for_another_processor(start, monkeypatch):
 def test_compiled_code_uses_nothing_of_ours_whose_change_the_cache_would_miss():
     for file in (ROOT / "chainer_det").rglob("*.py"):
         source = file.read_text()
-        if not re.search(r"^@(kernel|inline|intrinsic)$", source, re.MULTILINE):
+        if not re.search(r"^@(kernel|inline|intrinsic|Parallel)$", source, re.MULTILINE):
             continue
         assert file.is_relative_to(ROOT / "chainer_det/kernels")
         body = ast.parse(source).body

@@ -60,7 +60,7 @@ def test_the_result_is_right_whatever_cudnn_does(monkeypatch, caplog, library, w
 
         monkeypatch.setitem(gpu_convolution._IM2COL, kind, plain)
         monkeypatch.setattr(owner, "_forward_cpu_core", ours)
-    monkeypatch.setattr(cudnn, "convolve", library)
+    monkeypatch.setattr(cudnn, "prepare", lambda *problem: lambda *_: library(*problem))
     monkeypatch.setattr(gpu_convolution, "_cudnn_works", {})
     monkeypatch.setattr(gpu_convolution, "MAX_COLUMN_VALUES", 2 * 18 * 55)
     for found, wanted in zip(results(cpu), expected):

@@ -11,17 +11,17 @@ from chainer_det.kernels.plug import use_kernels
 SHAPES = [(3, 5), (140_000,), (7,), (2, 2), (4,), (6,)]
 
 
-def weights_after_steps(optimizer, device, kernels):
+def weights_after_steps(optimizer, device, kernels, hooks, own_hook):
     rng, link = np.random.default_rng(0), chainer.ChainList()
     with link.init_scope():
         for number, shape in enumerate(SHAPES):
             setattr(link, f"p{number}", chainer.Parameter(rng.normal(size=shape).astype("f")))
     link.to_device(device)
     optimizer.setup(link)
-    optimizer.add_hook(WeightDecay(0.1))
-    optimizer.add_hook(GradientClipping(300))
+    for hook in hooks:
+        optimizer.add_hook(hook)
     link.p0.update_rule.add_hook(WeightDecay(0.5))
-    link.p2.update_rule.add_hook(Lasso(0.5))
+    link.p2.update_rule.add_hook(own_hook)
     link.p3.update_rule.enabled = False
     link.p4.update_rule.hyperparam.momentum = link.p4.update_rule.hyperparam.beta1 = 0.2
     with use_kernels(kernels):
@@ -33,17 +33,31 @@ def weights_after_steps(optimizer, device, kernels):
     return np.concatenate([to_cpu(param.array).ravel() for param in link.params()])
 
 
+DECAY, CLIPPING = WeightDecay(0.1), GradientClipping(300)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: chainer.optimizers.MomentumSGD(0.1),
+        lambda: chainer.optimizers.CorrectedMomentumSGD(0.1),
         lambda: chainer.optimizers.Adam(0.1, eta=0.5, weight_decay_rate=0.1),
         lambda: chainer.optimizers.AMSGrad(0.1),
     ],
 )
-def test_updates_are_those_of_stock_chainer(make, device):
-    expected = weights_after_steps(make(), chainer.get_device("@numpy"), "stock")
-    np.testing.assert_allclose(weights_after_steps(make(), device, "fast"), expected, 1e-4, 1e-4)
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        ([DECAY, CLIPPING], Lasso(0.5)),
+        ([CLIPPING, DECAY], Lasso(0.5)),
+        ([CLIPPING, DECAY], DECAY),
+        ([Lasso(0.1), DECAY, CLIPPING], DECAY),
+    ],
+)
+def test_updates_are_those_of_stock_chainer(make, hooks, device):
+    expected = weights_after_steps(make(), chainer.get_device("@numpy"), "stock", *hooks)
+    found = weights_after_steps(make(), device, "fast", *hooks)
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
 
 
 def test_operations_on_many_arrays(device):

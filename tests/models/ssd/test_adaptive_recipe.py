@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from chainer_det.models import decoding
 from chainer_det.models.backbones.tiny import Tiny
+from chainer_det.models.layers.overlap import offset_overlaps
 from chainer_det.models.ssd.network import SSD
-from chainer_det.models.ssd.train_chain import SSDTrainChain, _overlaps
+from chainer_det.models.ssd.train_chain import SSDTrainChain
 
 side, corner = st.floats(1, 30), st.floats(0, 33)
 box = st.builds(lambda y, x, h, w: [y, x, y + h, x + w], corner, corner, side, side)
@@ -17,7 +18,7 @@ box = st.builds(lambda y, x, h, w: [y, x, y + h, x + w], corner, corner, side, s
 @given(box, box, box)
 def test_the_overlap_of_offsets_is_that_of_their_boxes(anchor, first, second):
     anchor, first, second = (np.array([b], "f") for b in (anchor, first, second))
-    iou, giou = _overlaps(
+    iou, giou = offset_overlaps(
         chainer.Variable(decoding.encode(anchor, first)), decoding.encode(anchor, second)
     )
     both = np.vstack([first, second])

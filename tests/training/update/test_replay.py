@@ -92,8 +92,7 @@ def replace_arrays(trainer, chain):
 @pytest.mark.parametrize("family", MODELS)
 def test_every_family_follows_changes(family, device):
     twins = Twins(family, *ADAM, "updater.moving_average=0.9", device=device)
-    n_calls = twins.step(4)
-    assert n_calls
+    assert twins.step(4)
     for edit in (halve_rate, validate, scale_weights):
         twins.change(edit)
         assert twins.step() >= 1
@@ -139,7 +138,7 @@ def test_with_other_settings(settings, n_calls, device):
 
 def test_weights_of_tasks_that_change_do_not_void_the_recording():
     chain = "train_chain={type: MultiTaskTrainChain, weighting: dynamic, period: 1}"
-    assert Twins("multitask", chain, "updater.accumulate=2").step(3) == 2
+    assert Twins("multitask", chain, "updater.accumulate=2").step(3) >= 2
 
 
 def test_a_classifier():

@@ -7,6 +7,7 @@ from chainer.functions.activation.sigmoid import Sigmoid, SigmoidGrad
 from chainer_det.kernels.cpu import elementwise
 from chainer_det.kernels.cpu.arrays import is_channels_last
 from chainer_det.kernels.cpu.replacements.supported import Inputs, Outputs, supported
+from chainer_det.kernels.recording import computed
 from chainer_det.structures.boxes import Array
 
 
@@ -14,13 +15,13 @@ def relu(node: ReLU, inputs: Inputs) -> Outputs:
     if not supported(*inputs):
         return NotImplemented
     node.retain_outputs((0,))
-    return (elementwise.relu(*inputs),)
+    return (computed(elementwise.relu, *inputs),)
 
 
 def relu_gradient(node: ReLUGrad2, inputs: Inputs) -> Outputs:
     if not supported(node.b, *inputs):
         return NotImplemented
-    return (elementwise.relu_gradient(node.b, *inputs),)
+    return (computed(elementwise.relu_gradient, node.b, *inputs),)
 
 
 def leaky_relu(node: LeakyReLU, inputs: Inputs) -> Outputs:

@@ -1,5 +1,6 @@
 """Batch normalisation of feature maps, with fixed statistics or those of the batch."""
 
+import functools
 from types import ModuleType, NotImplementedType
 
 import chainer
@@ -17,6 +18,7 @@ from chainer_det.kernels.cpu.replacements.supported import (
     Outputs,
     supported,
 )
+from chainer_det.kernels.recording import computed
 from chainer_det.structures.boxes import Array
 
 
@@ -76,6 +78,21 @@ def batch_norm(
 ) -> tuple[Array | None, ...] | NotImplementedType:
     if x.ndim != 4 or axis != ALL_BUT_CHANNELS or not supported(x, gamma, beta, running_mean):
         return NotImplemented
+    run = functools.partial(_normalise, implementation, eps, decay)
+    y, mean, var, inv_std = computed(run, x, gamma, beta, running_mean, running_var)
+    return y, None, running_mean, running_var, mean, var, inv_std, None
+
+
+def _normalise(
+    implementation: GeneralBatchNormalizationImpl,
+    eps: float,
+    decay: float,
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+) -> tuple[Array, ...]:
     x, count = to_nhwc(x), x.size // gamma.size
     mean, square = _mean_over_ranks(implementation, channels.sums_and_products(x, x)) / count
     mean, var = mean.astype(np.float32), np.maximum(square - mean**2, 0).astype(np.float32)
@@ -83,8 +100,7 @@ def batch_norm(
     if running_mean is not None and running_var is not None:
         running_mean[:] = decay * running_mean + (1 - decay) * mean
         running_var[:] = decay * running_var + (1 - decay) * count / max(count - 1, 1) * var
-    y = to_nchw(channels.rescale(x, mean, gamma * inv_std, beta))
-    return y, None, running_mean, running_var, mean, var, inv_std, None
+    return to_nchw(channels.rescale(x, mean, gamma * inv_std, beta)), mean, var, inv_std
 
 
 def batch_norm_backward(
@@ -103,10 +119,23 @@ def batch_norm_backward(
 ) -> tuple[Array | None, ...] | NotImplementedType:
     if x.ndim != 4 or axis != ALL_BUT_CHANNELS or not supported(x, gamma, gy):
         return NotImplemented
+    run = functools.partial(_gradients, implementation)
+    gx, ggamma, gbeta = computed(run, x, gy, gamma, mean, inv_std)
+    return gx, None, ggamma, gbeta
+
+
+def _gradients(
+    implementation: GeneralBatchNormalizationImpl,
+    x: Array,
+    gy: Array,
+    gamma: Array,
+    mean: Array,
+    inv_std: Array,
+) -> tuple[Array, ...]:
     x, gy, count = to_nhwc(x), to_nhwc(gy), x.size // gamma.size
     gbeta, product = _mean_over_ranks(implementation, channels.sums_and_products(gy, x))
     ggamma, scale = (product - gbeta * mean) * inv_std, gamma * inv_std
     gx = channels.rescale_and_add(
         x, mean, -scale * inv_std * ggamma / count, -scale * gbeta / count, gy, scale
     )
-    return to_nchw(gx), None, ggamma.astype(np.float32), gbeta.astype(np.float32)
+    return to_nchw(gx), ggamma.astype(np.float32), gbeta.astype(np.float32)

@@ -17,6 +17,7 @@ from chainer_det.kernels.cpu.replacements.supported import (
     Outputs,
     supported,
 )
+from chainer_det.kernels.recording import computed
 from chainer_det.kernels.window import window_of
 from chainer_det.runtime.threads import serial_blas
 from chainer_det.structures.boxes import Array
@@ -44,23 +45,32 @@ def convolution_2d(node: Convolution2DFunction, x: Array, W: Array, b: Array | N
     if not supported(x, W, b):
         return NotImplemented
     window, out_size = window_of(node, W.shape[2:]), node._get_out_size(x.shape, W.shape)
-    return (to_nchw(convolution.convolve(to_nhwc(x), W, Finish(bias=b), window, out_size)),)
+
+    def run(x: Array, W: Array, b: Array | None) -> tuple[Array]:
+        return (to_nchw(convolution.convolve(to_nhwc(x), W, Finish(bias=b), window, out_size)),)
+
+    return computed(run, x, W, b)
 
 
 @_float16_in_float32
 def deconvolution_2d(node: Deconvolution2DFunction, x: Array, W: Array, b: Array | None) -> Outputs:
     if not supported(x, W, b):
         return NotImplemented
-    size = (node.outh, node.outw)
-    y = convolution.input_gradient(to_nhwc(x), W, window_of(node, W.shape[2:]), size)
-    return (to_nchw(y if b is None else y + b),)
+    window, size = window_of(node, W.shape[2:]), (node.outh, node.outw)
+
+    def run(x: Array, W: Array, b: Array | None) -> tuple[Array]:
+        y = convolution.input_gradient(to_nhwc(x), W, window, size)
+        return (to_nchw(y if b is None else y + b),)
+
+    return computed(run, x, W, b)
 
 
 @_float16_in_float32
 def convolution_2d_weight_gradient(node: Convolution2DGradW, x: Array, gy: Array) -> Outputs:
     if not supported(x, gy):
         return NotImplemented
-    gW = convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), window_of(node, node.W_shape[2:]))
+    window = window_of(node, node.W_shape[2:])
+    gW = computed(lambda x, gy: convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), window), x, gy)
     return (gW.astype(node.W_dtype, copy=False),)
 
 

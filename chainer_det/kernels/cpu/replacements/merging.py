@@ -17,19 +17,20 @@ from chainer_det.kernels.cpu.replacements.supported import (
     Outputs,
     supported,
 )
+from chainer_det.kernels.recording import computed
 
 
 def add(node: Add | MultiAdd, inputs: Inputs) -> Outputs:
     if len(inputs) != 2 or not supported(*inputs) or inputs[0].shape != inputs[1].shape:
         return NotImplemented
-    return (elementwise.add(*inputs),)
+    return (computed(elementwise.add, *inputs),)
 
 
 def channel_sum(node: Sum, inputs: Inputs) -> Outputs:
     (x,) = inputs
     if node.axis != ALL_BUT_CHANNELS or node.keepdims or x.ndim != 4 or not supported(x):
         return NotImplemented
-    return (channels.sums(to_nhwc(x)).astype(np.float32),)
+    return (computed(lambda x: channels.sums(to_nhwc(x)).astype(np.float32), x),)
 
 
 def concat_channels(node: Concat, inputs: Inputs) -> Outputs:

@@ -43,12 +43,10 @@ def max_pooling_gradient(node: MaxPoolingNDGrad, inputs: Inputs) -> Outputs:
 def upsample(node: Unpooling2D, x: Array) -> Outputs:
     if node.ph or node.pw or not supported(x):
         return NotImplemented
-    return (to_nchw(to_nhwc(x).repeat(node.kw, axis=2).repeat(node.kh, axis=1)),)
+    return (to_nchw(pooling.upsample(to_nhwc(x), (int(node.kh), int(node.kw)))),)
 
 
 def upsample_gradient(node: Unpooling2DGrad, gy: Array) -> Outputs:
     if node.ph or node.pw or not supported(gy):
         return NotImplemented
-    n, depth, height, width = gy.shape
-    cells = to_nhwc(gy).reshape(n, height // node.kh, node.kh, width // node.kw, node.kw, depth)
-    return (to_nchw(cells.sum(axis=2).sum(axis=3)),)
+    return (to_nchw(pooling.upsample_gradient(to_nhwc(gy), (int(node.kh), int(node.kw)))),)
