@@ -43,6 +43,7 @@ from chainer_det.training.update.updater import Precision
 DatasetNode = Annotated[object, InSlot("dataset")]
 Length = tuple[Positive, Literal["iteration", "epoch", "minute", "hour"]]
 Model = Annotated[object, InSlot("model")]
+TaskName = Literal["boxes", "keypoints"]
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Keys:
     model: Model
     data: Annotated[DataKeys, Shorthand(spell_out_for_training)]
     optimizer: Annotated[object, InSlot("optimizer")]
+    task: TaskName | None = None
     seed: Natural = 0
     out: str | None = None
     weights: NameOrPath | None = None

@@ -23,6 +23,7 @@ import chainer_det
 from chainer_det.registry import FAMILIES
 from chainer_det.tasks.boxes import Boxes
 from chainer_det.tasks.class_masks import ClassMasks
+from chainer_det.tasks.shapes import ShapeTask
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -35,6 +36,13 @@ needs_mpi = pytest.mark.skipif(not MPIEXEC, reason="no mpiexec; install the mpi 
 FAMILY = {family.onnx_graph.__module__.split(".")[-2]: family for family in FAMILIES}
 ALL_MODELS = {name: family.smallest_model for name, family in FAMILY.items()}
 MODELS = {name: model for name, model in ALL_MODELS.items() if Boxes in FAMILY[name].tasks}
+# Each task that gives boxes a shape, with the family that has a head for it.
+SHAPE_TASKS = {
+    task.name: name
+    for name, family in FAMILY.items()
+    for task in family.tasks
+    if issubclass(task, ShapeTask)
+}
 
 EXPERIMENT = """\
 stop: [8, iteration]
@@ -109,11 +117,13 @@ def blank_image(path, width=100, height=80):
 
 def masks_for(family):
     """The option that a training set of `Shapes` needs for this family."""
-    return " masks: true," if ClassMasks in FAMILY[family].tasks else ""
+    return " masks: true," if ClassMasks in FAMILY[SHAPE_TASKS.get(family, family)].tasks else ""
 
 
 def experiment(family="ssd", path="exp.yaml"):
-    text = EXPERIMENT.replace("MODEL", ALL_MODELS[family])
+    """`family` may also be one of `SHAPE_TASKS`."""
+    task, family = f"task: {family}\n" * (family in SHAPE_TASKS), SHAPE_TASKS.get(family, family)
+    text = task + EXPERIMENT.replace("MODEL", ALL_MODELS[family])
     if family not in MODELS:
         text = text.replace("DetectionVOCEvaluator", "Evaluator")
     return write(path, text.replace("length: 10,", f"length: 10,{masks_for(family)}"))

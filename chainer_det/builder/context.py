@@ -37,6 +37,7 @@ class Context:
     loss_scale: LossScale | None = None
     label_names: tuple[str, ...] = ()
     datasets: Mapping[str, Dataset] = field(default_factory=dict)  # By split.
+    task: str | None = None
     tiles: Tiles | None = None
     finds_threshold: bool = False
     valid_batch_size: int = BATCH_SIZE
@@ -70,6 +71,7 @@ class Context:
             "precision",
             "loss_scale",
             "label_names",
+            "task",
             "tiles",
         )
         once_built = {

@@ -4,10 +4,10 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from chainer_det.builder.task import chosen_task
 from chainer_det.config.components import POSITIONAL, Component, components_in, instantiate
 from chainer_det.config.tree import copied
 from chainer_det.data.annotated import AnnotatedImages
-from chainer_det.data.fields import FieldName
 from chainer_det.data.images import ImageRule
 from chainer_det.data.pixel_range import PixelRange, choose_range
 from chainer_det.data.separation import Guard
@@ -36,7 +36,7 @@ def build_data(
     """Builds each split. The result's `settings` are the config's `data` as a run saves it."""
     data = copied(config["data"])
     rule = _requested_rule(data)
-    defaults = {"comm": comm, "fields": _fields_learned(config), **vars(rule)}
+    defaults = {"comm": comm, "fields": list(chosen_task(config).fields), **vars(rule)}
     defaults |= {key: data[key] for key in _SHARED_OPTIONS if data.get(key) is not None}
     sources: dict[str, list[Source]] = {}
     errors = []
@@ -95,12 +95,6 @@ def _evaluators_names(config: Mapping[str, Any]) -> tuple[str, ...]:
         if isinstance(names, list) and n_classes in (None, len(names)):
             return tuple(map(str, names))
     return ()
-
-
-def _fields_learned(config: Mapping[str, Any]) -> list[FieldName]:
-    """Returns what the readers must keep besides the boxes, for the tasks of the model."""
-    family = family_named(config.get("model", {}).get("type"))
-    return [name for task in (family.tasks if family else ()) for name in task.fields]
 
 
 def _uses_masks(config: Mapping[str, Any]) -> bool:

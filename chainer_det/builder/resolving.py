@@ -6,6 +6,7 @@ from chainer_det.builder.auto import settle_auto
 from chainer_det.builder.datasets import build_data
 from chainer_det.builder.model import stored_start, without_outdated_chain
 from chainer_det.builder.recall import guard_for
+from chainer_det.builder.task import settle_task
 from chainer_det.builder.validation_times import settle_validation
 from chainer_det.config.tree import copied
 from chainer_det.data.loading.sampling import Sampling
@@ -34,6 +35,7 @@ def resolve(config: Config, comm: Communicator, saved: Saved | None = None) -> R
     config["data"] = splits.settings
     if resumed and not resumed["label_names"]:
         splits.label_names = ()
+    config = settle_task(config, splits.datasets["train"])
     earlier = resumed.get("config") or on_main(comm, lambda: stored.config if stored else {})
     config, sampling = settle_auto(config, splits.datasets["train"], earlier, bool(saved))
     n_samples = len(sampling or splits.datasets["train"])

@@ -134,7 +134,7 @@ def assemble(
     """
     comm, fresh = context.comm, saved is None and not is_trial
     config, splits = resolved.config, resolved.splits
-    context.tiles = tiles_from(config.get("tiles"))
+    context.task, context.tiles = config.get("task"), tiles_from(config.get("tiles"))
     context.finds_threshold = config.get("threshold") == "best"
     context.label_names, context.datasets = splits.label_names, splits.datasets
     context.seed, context.precision = config["seed"], config["precision"]

@@ -133,6 +133,8 @@ def _of_model(config: Config, context: Context) -> Unused:
         yield from _given(
             node, ["anchor_size"], "model.sizes gives the anchors' sizes", _latest(node, "sizes")
         )
+    if config.get("task") != "keypoints":
+        yield from _given(node, ["keypoints"], "`task` is not keypoints", origin_of(config, "task"))
     if node.get("segmentation") is False:
         yield from _given(node, ["mask_channels"], "model.segmentation is false", cause)
 
@@ -141,6 +143,8 @@ def _of_loss(config: Config, context: Context) -> Unused:
     if not (node := config.get("train_chain")):
         return
     tasks = tasks_of(context.model)
+    if tasks == (BOXES,):
+        yield from _given(node, ["shape_weight"], "`task` is boxes", origin_of(config, "task"))
     if tasks == (CLASS_MASKS,):
         yield from _given(
             node, _BOX_LOSS_OPTIONS, "model.detection is false", _model_choice(config)

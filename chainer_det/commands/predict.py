@@ -119,7 +119,9 @@ def run(args: argparse.Namespace) -> int:
     # The order matters: an image that the dataset or the results cannot take gets no picture.
     sinks: list[Sink] = []
     if args.format:
-        sinks.append(formats.claim_dataset(args.format, args.out, outputs, media, chosen))
+        sinks.append(
+            formats.claim_dataset(args.format, args.out, outputs, media, chosen, detector.tasks)
+        )
     counts = tracks.Counts(args.out, outputs, counters) if counters else None
     masks = pictures.Masks(drawn / MASKS, outputs, media) if drawn else None
     sinks += filter(None, [counts, masks])

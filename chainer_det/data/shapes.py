@@ -1,14 +1,20 @@
 """A generated dataset, for trying things out without a download."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
 from chainer_det.config.kinds import Count, Natural
 from chainer_det.data.dataset import DetectionDataset
+from chainer_det.data.fields import FieldList, FieldName
 from chainer_det.data.fingerprints import of_content
 from chainer_det.runtime.streams import stream
 from chainer_det.structures.affine import bounds_of
 from chainer_det.structures.boxes import Array, box_areas
+from chainer_det.structures.corners import smallest_rectangle
+from chainer_det.structures.instances import Column, Instances
+from chainer_det.structures.keypoints import VISIBLE
 from chainer_det.structures.run_lengths import Patch
 from chainer_det.structures.samples import Record
 
@@ -37,7 +43,7 @@ _OUTLINES = {
 class Shapes(DetectionDataset):
     """Tilted, stretched shapes of any colour among lines and specks.
 
-    Splits of different names share no image.
+    Splits of different names share no image. A shape's keypoints are its centre and its top.
     """
 
     label_names = tuple(_OUTLINES)
@@ -49,11 +55,13 @@ class Shapes(DetectionDataset):
         size: Count = 128,
         seed: Natural = 0,
         masks: bool = False,
+        fields: Sequence[FieldName] = (),
     ) -> None:
         if size < 32:
             raise ValueError(f"size must be at least 32, got {size}")
         self.split, self.length, self.size, self.seed = split, length, size, seed
-        self.has_masks = masks
+        self.has_masks, self.available_fields = masks, frozenset(fields)
+        self.fields = self._fields([])
 
     def __len__(self) -> int:
         return self.length
@@ -61,7 +69,18 @@ class Shapes(DetectionDataset):
     def record(self, i: int) -> Record:
         outlines, label = self._layout(i)
         bbox = np.array([bounds_of(outline) for outline in outlines], np.float32)
-        return Record.of_plain_boxes(range(len(self))[i], (self.size, self.size), bbox, label)
+        objects = Instances(bbox, label, **self._fields(outlines))
+        return Record.of(None, range(len(self))[i], (self.size, self.size), objects)
+
+    def _fields(self, outlines: list[Array]) -> dict[str, Column]:
+        fields = FieldList(self.available_fields)
+        fields.name_keypoints(("centre", "top"), (0, 1))
+        for row, outline in enumerate(outlines if fields.wanted else ()):
+            (y, x), (top, top_x) = outline.mean(axis=0), outline[outline[:, 0].argmin()]
+            fields.add_outline(row, [outline[:, ::-1].ravel().tolist()])
+            fields.add_corners(row, smallest_rectangle(outline)[:, ::-1].ravel().tolist())
+            fields.add_keypoints(row, {"centre": (x, y, VISIBLE), "top": (top_x, top, VISIBLE)})
+        return fields.finish(len(outlines))
 
     def pixels(self, i: int) -> Array:
         rng, size = self._stream("paint", i), self.size

@@ -42,10 +42,12 @@ def draw_boxes(
     score: np.ndarray | None = None,
     enlarge: bool = True,
     track_ids: np.ndarray | None = None,
+    traces: Sequence[Sequence[Array]] | None = None,
 ) -> Image.Image:
     """Draws on a copy of HWC uint8 RGB `pixels`, which keeps its size unless `enlarge` is set.
 
     Lines and captions are sized by their box. If any caption finds no room, a legend is added.
+    `traces` has each object's closed lines, which replace its box, and its dots.
     """
     image = Image.fromarray(pixels)
     is_finite = np.isfinite(bbox).all(axis=1)
@@ -78,14 +80,33 @@ def draw_boxes(
     if len(placed) < len(bbox):
         rows = [(f"{names[i]}: {count}", i) for i, count in Counter(labels).most_common()]
         _draw_legend(draw, size, longer_side // 70, rows, np.vstack([frames, *placed.values()]))
-    for frame in frames.tolist():
+    own = [[line * zoom for line in traces[i]] if traces else [] for i in order]
+    is_boxed = np.array([all(len(line) < 2 for line in row) for row in own], bool)
+    for frame in frames[is_boxed].tolist():
         draw.rectangle(_corners(frame), outline=_EDGE_COLOUR)
-    for line, number, width in reversed(list(zip(lines.tolist(), labels, widths.tolist()))):
-        draw.rectangle(_corners(line), outline=class_colour(number), width=width)
+    for i, width in reversed(list(enumerate(widths.tolist()))):
+        if is_boxed[i]:
+            draw.rectangle(_corners(lines[i]), outline=class_colour(labels[i]), width=width)
+        _draw_traces(draw, own[i], class_colour(labels[i]), width)
     for i, spot in placed.items():
         draw.rectangle(_corners(spot), class_colour(labels[i]))
         captions[i].draw(draw, spot[0], spot[1], (0, 0, 0))
     return image
+
+
+def _draw_traces(
+    draw: ImageDraw.ImageDraw, lines: Sequence[Array], colour: tuple[int, ...], width: int
+) -> None:
+    """Each dot has the colour of its position, so that keypoints can be told apart."""
+    for position, line in enumerate(lines):
+        # Pillow counts from the centres of pixels, and draws a line to a far point slowly.
+        points = (line[:, ::-1] - 0.5).clip(-1e5, 1e5).round().tolist()
+        if len(points) == 1:
+            draw.circle(points[0], width + 2, class_colour(position + 1), _EDGE_COLOUR)
+        elif points:
+            closed = [value for point in (*points, points[0]) for value in point]
+            draw.line(closed, _EDGE_COLOUR, width + 2)
+            draw.line(closed, colour, width)
 
 
 class Text:

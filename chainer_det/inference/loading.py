@@ -36,7 +36,7 @@ from chainer_det.runtime.device import DeviceSetting, select_device, wants_gpu
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Alone, Communicator
-from chainer_det.schema import Model, is_saved_config, load_unchecked
+from chainer_det.schema import Model, TaskName, is_saved_config, load_unchecked
 from chainer_det.structures.boxes import Size
 
 
@@ -137,6 +137,7 @@ def open_detector(
         gpu_settings.prepare_libraries(gpu)
     device = select_device(setting, comm)
     context = Context(comm, device, label_names=tuple(info["label_names"]))
+    context.task = checked_key(tree, "task", TaskName | None)
     generator_state = np.random.get_state()
     # A user's own component may draw arrays that it does not save.
     is_ours = all(part.built_in for part in components_in([node]))

@@ -59,6 +59,11 @@ def _take_from_run(tree: Section, earlier: JSONObject) -> None:
         for key in [key for key, value in model.items() if value == AUTO]:
             del model[key]  # If the run did not set it, it had the model's default.
             model.update({key: earlier["model"][key]} if key in earlier["model"] else {})
+        if earlier.get("task") and not tree.get("task"):
+            tree["task"] = earlier["task"]
+        if points := earlier["model"].get("keypoints"):
+            sigmas = (model.get("keypoints") or {}).get("sigmas")
+            model["keypoints"] = plain(points) | ({"sigmas": sigmas} if sigmas else {})
         if tree.get("tiles") == AUTO:
             tree["tiles"] = earlier.get("tiles")
         for key in READING_KEYS:

@@ -15,7 +15,7 @@ from chainer_det.structures.samples import Record
 
 LIMIT = 100  # COCO counts this many detections of one class in one image.
 SIZE_LIMITS = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}  # Areas.
-_IOUS = np.linspace(0.5, 0.95, 10)
+IOUS = np.linspace(0.5, 0.95, 10)
 
 
 class CocoScores(NamedTuple):
@@ -57,12 +57,12 @@ def coco_scores(
 
     def recall(outcome: np.ndarray, n_boxes: np.ndarray, limit: int) -> float:
         hits = np.bincount(found.label, (outcome == HIT).sum(axis=0) * (rank < limit), n_classes)
-        return mean_of_known(hits[:n_classes] / np.where(n_boxes, n_boxes, np.nan)) / len(_IOUS)
+        return mean_of_known(hits[:n_classes] / np.where(n_boxes, n_boxes, np.nan)) / len(IOUS)
 
     def matched(low: float, high: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the matches, the outcomes and the counts of boxes for this range of areas."""
         ignored = flagged | (true_area < low) | (true_area > high)
-        matches = match(found, true, in_images, _IOUS, ignored, flagged, crowd)
+        matches = match(found, true, in_images, IOUS, ignored, flagged, crowd)
         outcome = np.append(np.where(ignored, UNCOUNTED, HIT), FALSE).astype(np.int8)[matches]
         outcome[(matches == NO_BOX) & ((area < low) | (area > high))] = UNCOUNTED
         return matches, outcome, np.bincount(true.label[~ignored], minlength=n_classes)

@@ -1,5 +1,7 @@
 """The ONNX counterparts of `models/decoding.py`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from chainer_det.onnx.graph import Graph, Value
@@ -67,8 +69,9 @@ def select_detections(
     vote_thresh: float | None = None,
     max_detections: int | None = None,
     lowest_voter: float = 0,
+    fields: Sequence[Value] = (),
 ) -> list[Value]:
-    """`bbox` is (classes, R, 4), and `scores` is (R, classes)."""
+    """`bbox` is (classes, R, 4), and `scores` is (R, classes). Each of `fields` has R rows."""
     threshold = g.constant([float(score_thresh)], SCORE_THRESH)
     scores, order = g.top(g.Transpose(scores), max_candidates)
     bbox = g.GatherND(bbox, order.expand(-1), batch_dims=1)
@@ -89,7 +92,7 @@ def select_detections(
         own = g.Concat(score, [0.0], axis=0).reshape(-1, 1)
         voted = g.And(g.Greater(total, 0.0), g.GreaterOrEqual(own, float(lowest_voter)))
         found = g.Slice(g.Where(voted, mean, found), [0], [-1], [0])
-    return [found, label, score]
+    return [found, label, score, *(field[g.GatherND(order, kept[best])] for field in fields)]
 
 
 def reaching_threshold(g: Graph, score: Value, score_thresh: float) -> Value:
@@ -97,9 +100,9 @@ def reaching_threshold(g: Graph, score: Value, score_thresh: float) -> Value:
     return g.GreaterOrEqual(score, g.constant([float(score_thresh)], SCORE_THRESH)).positions()
 
 
-def without_empty(g: Graph, bbox: Value, label: Value, score: Value) -> list[Value]:
+def without_empty(g: Graph, bbox: Value, *columns: Value) -> list[Value]:
     keep = g.Greater(shortest_side(g, bbox), 0.0).positions()
-    return [bbox[keep], label[keep], score[keep]]
+    return [column[keep] for column in (bbox, *columns)]
 
 
 def area(g: Graph, sides: Value) -> Value:

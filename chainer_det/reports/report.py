@@ -16,6 +16,7 @@ from chainer_det.structures.boxes import Array
 from chainer_det.tasks.base import Scores, Table, Task, score_table
 from chainer_det.tasks.boxes import Boxes, BoxResults
 from chainer_det.tasks.class_masks import CLASS_MASKS
+from chainer_det.tasks.shapes import ShapeTask
 
 FILENAME, TRAIN_FILENAME = "report.html", "report_train.html"
 MAX_CURVES, MAX_CONFUSED = 20, 40  # How many classes are shown, commonest first.
@@ -33,18 +34,21 @@ def render_report(run: ScoredRun, title: str, log: Sequence[Mapping[str, float]]
         keep_trailing_newline=True,
     )
     tables = run.tables()
+    shapes = next((task for task in run.tasks if isinstance(task, ShapeTask)), None)
     return templates.get_template("report.html.jinja").render(
         title=title,
         facts=run.describe_facts(),
         scores=run.scores,
         chain_values=tables.get(None),
         training_charts=_training_charts(log, run.tasks),
-        boxes=run.boxes and _box_sections(run.boxes, run.scores, tables[run.tasks[0]]),
+        boxes=run.boxes and _box_sections(run.boxes, run.scores, tables[run.tasks[0]], shapes),
         sections=[_section(run, t, tables.get(t)) for t in run.tasks if not isinstance(t, Boxes)],
     )
 
 
-def _box_sections(boxes: BoxResults, scores: Scores, by_class: Table) -> dict[str, object]:
+def _box_sections(
+    boxes: BoxResults, scores: Scores, by_class: Table, shapes: ShapeTask | None
+) -> dict[str, object]:
     names = boxes.dataset.label_names
     by_count = np.argsort(-boxes.analysis.n_boxes, kind="stable").tolist()
     labels = [i for i in by_count if names[i] in scores["classes"]]
@@ -65,7 +69,7 @@ def _box_sections(boxes: BoxResults, scores: Scores, by_class: Table) -> dict[st
         "n_objects": int(boxes.analysis.n_boxes.sum()),
         "causes": Counter(miss.cause for miss in misses),
         "missed": report_pictures.missed_objects(boxes, misses),
-        "worst_images": report_pictures.worst_images(boxes),
+        "worst_images": report_pictures.worst_images(boxes, shapes),
         "crops": report_pictures.label_error_crops(boxes),
     }
 

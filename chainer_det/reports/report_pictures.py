@@ -13,13 +13,16 @@ from chainer_det.drawing.embedded import photo
 from chainer_det.drawing.placing import MAX_CAPTIONS, place_captions
 from chainer_det.metrics.analysis import Miss, Suspect
 from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Prediction, Sample
 from chainer_det.tasks.base import Task
 from chainer_det.tasks.boxes import BoxResults
+from chainer_det.tasks.shapes import ShapeTask
 
 N_WORST, N_CROPS = 12, 24
 N_MISSED_CLASSES, N_MISSED_IN_A_ROW = 10, 6
 MAX_BOXES_DRAWN = 400  # Of each outcome, in one image.
+MAX_LINES_DRAWN = 150  # Of one shape.
 # The longest side and the most bytes of a photo, which bound the size of the page.
 WORST_LIMITS, EXAMPLE_LIMITS, CROP_LIMITS = (6000, 1_000_000), (640, 100_000), (320, 20_000)
 OPEN_SIDE = 900  # A smaller image opens enlarged to this.
@@ -32,6 +35,7 @@ class Box(NamedTuple):
     corners: list[float]  # y_min, x_min, y_max, x_max.
     outcome: Outcome
     caption: str
+    path: str = ""  # Its shape, in SVG's notation.
 
 
 class Picture(NamedTuple):
@@ -53,27 +57,43 @@ class Picture(NamedTuple):
         return _zoom(self.size)
 
 
-def worst_images(scored: BoxResults) -> list[Picture]:
-    """Returns the images with the most misses and false alarms."""
+def worst_images(scored: BoxResults, task: ShapeTask | None = None) -> list[Picture]:
+    """Returns the images with the most misses and false alarms, and the shapes of `task`."""
     outcomes = (scored.analysis.mistakes(i, scored.threshold) for i in range(len(scored.dataset)))
     counts = np.array([len(own.missed) + len(own.false_alarms) for own in outcomes])
     worst = np.argsort(-counts, kind="stable")[: min(N_WORST, np.count_nonzero(counts))]
-    return [_with_mistakes(scored, i) for i in worst.tolist()]
+    return [_with_mistakes(scored, i, task) for i in worst.tolist()]
 
 
-def _with_mistakes(scored: BoxResults, i: int) -> Picture:
+def _paths(objects: Instances, task: ShapeTask | None) -> list[str]:
+    """Leaves out the corners that a screen would not show. A closed line of one point is a dot."""
+    if task is None:
+        return [""] * len(objects)
+    paths = []
+    for lines, box in zip(task.traces(objects.fields[task.field]), objects.bbox):
+        tolerance = max(0.5, float(np.max(box[2:] - box[:2])) / 200)
+        kept = (
+            cv2.approxPolyDP(line.astype(np.float32), tolerance, True)[:, 0]
+            if len(line) > 4
+            else line
+            for line in sorted(filter(len, lines), key=len)[-MAX_LINES_DRAWN:]
+        )
+        paths.append("".join(f"M{' '.join(f'{x:.1f},{y:.1f}' for y, x in own)}z" for own in kept))
+    return paths
+
+
+def _with_mistakes(scored: BoxResults, i: int, task: ShapeTask | None) -> Picture:
     names, truth, found = scored.dataset.label_names, scored.truths[i], scored.detections[i]
     missed, false_alarms, hits = scored.analysis.mistakes(i, scored.threshold)
 
     def detected(chosen: Array, outcome: Outcome) -> list[Box]:
         best = found[chosen].best(MAX_BOXES_DRAWN)
-        rows = zip(best.bbox.tolist(), best.label, best.score)
-        return [Box(box, outcome, f"{names[label]} {score:.2f}") for box, label, score in rows]
+        rows = zip(best.bbox.tolist(), best.label, best.score, _paths(best, task))
+        return [Box(box, outcome, f"{names[n]} {score:.2f}", path) for box, n, score, path in rows]
 
-    boxes = [
-        Box(truth.bbox[j].tolist(), "missed", names[truth.label[j]])
-        for j in missed[:MAX_BOXES_DRAWN]
-    ]
+    lost = truth.instances[missed[:MAX_BOXES_DRAWN]]
+    shown = zip(lost.bbox.tolist(), lost.label, _paths(lost, task))
+    boxes = [Box(box, "missed", names[label], path) for box, label, path in shown]
     boxes += detected(false_alarms, "false alarm")
     pixels = scored.dataset.pixels(i)
     size = pixels.shape[0], pixels.shape[1]

@@ -49,7 +49,8 @@ def settings_to_predict(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of a saved config that weights need. It names no file of the user's data."""
     model = {key: value for key, value in config["model"].items() if key != "pretrained"}
     data = {key: config["data"][key] for key in READING_KEYS if key in config["data"]}
-    return {"model": model, "tiles": config.get("tiles"), "data": data}
+    task = {"task": config["task"]} if config.get("task") else {}
+    return {"model": model, "tiles": config.get("tiles"), "data": data, **task}
 
 
 def write_weights(path: Path, arrays: npz.Arrays, provenance: Provenance) -> None:

@@ -52,6 +52,14 @@ class Keypoints(Field):
         order = tuple(mirrored.get(column, -1) for column in range(len(names)))
         return cls(points, visibility, names, order if are_pairs(order) else None)
 
+    def named(self, names: Sequence[str]) -> Self:
+        """Returns these points in this order. Those that the field lacks are not labelled."""
+        if tuple(names) == self.names:
+            return self
+        both = self.concat([replace(self, names=tuple(names), mirrored=None).blank(0), self])
+        points, visibility = both.points[:, : len(names)], both.visibility[:, : len(names)]
+        return type(self)(points, visibility, tuple(names), None)
+
     def blank(self, n: int) -> Self:
         points = np.zeros((n, len(self.names), 2), np.float32)
         visibility = np.zeros(points.shape[:2], self.visibility.dtype)

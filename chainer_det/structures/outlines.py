@@ -140,6 +140,16 @@ class Outlines(Field):
         polygons, bitmaps = self._parts(row)
         return self._seen(row, polygons + [p for runs in bitmaps for p in _traced(Patch.of(runs))])
 
+    def one_polygon(self, row: int) -> Array:
+        """Returns an object as (N, 2) corners. Lines without width lead to its parts and holes."""
+        polygons, bitmaps = self._parts(row)
+        polygons += [p for runs in bitmaps for p in _traced(Patch.of(runs), cv2.RETR_LIST)]
+        joined, *others = sorted(self._seen(row, polygons), key=len)[::-1] or [np.zeros((0, 2))]
+        for other in others:
+            at = np.square(joined - other[0]).sum(axis=1).argmin()
+            joined = np.concatenate([joined[: at + 1], other, other[:1], joined[at:]])
+        return joined
+
     def points(self, row: int) -> Array:
         """Returns the (N, 2) corners of all parts of an object, in the image."""
         return np.concatenate([np.zeros((0, 2)), *self.polygons(row)])
@@ -200,11 +210,14 @@ def _cut(polygon: Array, cuts: Array) -> Array:
     return polygon
 
 
-def _traced(patch: Patch) -> list[Array]:
-    """Returns a polygon along the outer edges of each connected group of pixels."""
+def _traced(patch: Patch, mode: int = cv2.RETR_EXTERNAL) -> list[Array]:
+    """Returns a polygon along the outer edges of each connected group of pixels.
+
+    With the mode `RETR_LIST`, each hole gets one too.
+    """
     if not patch.pixels.size:
         return []
     # OpenCV goes through the centres of pixels. At twice the size, those round to the edges.
     doubled = patch.pixels.view(np.uint8).repeat(2, axis=0).repeat(2, axis=1)
-    contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    contours, _ = cv2.findContours(doubled, mode, cv2.CHAIN_APPROX_SIMPLE)
     return [(c[:, 0, ::-1] + 1) // 2 + np.array(patch[:2], float) for c in contours]

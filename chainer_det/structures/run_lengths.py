@@ -86,6 +86,12 @@ class Patch(NamedTuple):
         counts = np.diff(edges, prepend=0, append=height * width).tolist()
         return RunLengths((height, width), counts, None if size else (self.top, self.left))
 
+    def for_coco(self, size: Size) -> dict[str, object]:
+        """Returns COCO's `segmentation` for an image of `size`, with compressed run lengths."""
+        runs = {"size": list(size), "counts": self.run_lengths(size).counts}
+        counts = hotcoco.mask.frPyObjects([runs], *size)[0]["counts"]
+        return runs | {"counts": counts.decode() if isinstance(counts, bytes) else counts}
+
 
 NO_PIXELS = Patch(0, 0, np.zeros((0, 0), bool))
 

@@ -55,6 +55,7 @@ class Task(abc.ABC):
     # The headline scores, each with its title. The first is the main score.
     titles: ClassVar[Mapping[str, str]]
     onnx_outputs: ClassVar[Mapping[str, Output]]
+    draws_boxes: ClassVar[bool] = False  # Whether its picture takes the place of that of the boxes.
 
     @property
     def main_score(self) -> str:
@@ -123,7 +124,7 @@ def draw(
     enlarge: bool = False,
 ) -> Image.Image:
     """Draws every task that `shown` has an answer for. The first lies on top."""
-    picture = None
+    picture, tasks = None, tasks[1:] if any(task.draws_boxes for task in tasks) else tasks
     for task in reversed(tasks):
         if getattr(shown, task.member) is not None:
             below = pixels if picture is None else np.asarray(picture)

@@ -118,15 +118,14 @@ class Boxes(Task):
             "label": objects.label.tolist(),
             "bbox": to_xywh(objects.bbox).round(3).tolist(),
             "score": objects.score.astype(float).round(6).tolist(),
-            **{name: column.tolist() for name, column in objects.without("score").fields.items()},
         }
 
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
-        matched = []
+        matched: list[bool] = []
         for found, outputs in zip(ours, theirs):
             exported = Instances(outputs["boxes"], outputs["labels"], score=outputs["scores"])
-            matched += _found_among(found.instances, exported)
-            matched += _found_among(exported, found.instances)
+            for pair in ((found.instances, exported), (exported, found.instances)):
+                matched += [row.any() for row in same_detections(*pair)[1]]
         return float(np.mean(matched)) if matched else 0
 
 
@@ -220,12 +219,12 @@ class BoxResults(Results):
         }
 
 
-def _found_among(detections: Instances, others: Instances) -> list[bool]:
-    """Tells for each of the best `detections` whether `others` has its box, label and score."""
+def same_detections(detections: Instances, others: Instances) -> tuple[Instances, Array]:
+    """Returns the best `detections`, and which of `others` have each one's box, label and score."""
     best = detections.best(_N_COMPARED)
     is_same = (
         (np.abs(others.bbox - best.bbox[:, None]).max(axis=2) < 1)
         & (others.label == best.label[:, None])
         & (np.abs(others.score - best.score[:, None]) < 0.002 + 0.01 * best.score[:, None])
     )
-    return is_same.any(axis=1).tolist()
+    return best, is_same

@@ -1,4 +1,4 @@
-"""What every registered family must do. A new family is tested here without a line being added."""
+"""What every registered family must do. A new family or head is tested without an edit here."""
 
 import ast
 import json
@@ -37,7 +37,7 @@ def write_project(family):
     write("a.csv", "".join(f"{i}.png,5,5,30,40,star\n" for i in range(3)) + "3.png,,,,,\n")
 
 
-@pytest.fixture(scope="module", params=ALL_MODELS)
+@pytest.fixture(scope="module", params=[*ALL_MODELS, *support.SHAPE_TASKS])
 def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     with pytest.MonkeyPatch.context() as patch:
@@ -88,6 +88,8 @@ def test_it_learns(project, device):
     )
     losses = logged(f"on_{place}", "main/loss")
     assert losses[-1] < 0.8 * losses[0]
+    if of_shapes := logged(f"on_{place}", "main/loss/shape"):
+        assert of_shapes[-1] < 0.8 * of_shapes[0]
 
 
 def test_it_resumes_bit_for_bit(project):
@@ -135,7 +137,7 @@ def test_it_is_checked_and_scored(project, cli):
     scores = json.loads(cli("eval", "run", "--json").out)
     assert scores["images"] == 3 and 0 <= scores[load_detector("run").tasks[0].main_score] <= 1
     for key, value in support.read_log("run")[-1].items():
-        if (name := key.removeprefix("validation/main/")) in ("map", "loss"):
+        if (name := key.removeprefix("validation/main/")) in ("map", "loss") or "_ap" in name:
             assert scores[name] == pytest.approx(value)
     assert Path("preview/000000_augmented.png").exists() and Path("run/report.html").exists()
 

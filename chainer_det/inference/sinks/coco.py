@@ -1,13 +1,18 @@
 """Writes COCO's format: one JSON file for all images."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import cv2
 import msgspec
+import numpy as np
 
-from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled
+from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled, Shape
+from chainer_det.structures.boxes import Size
 
 _FILE = "instances_default.json"  # Datumaro takes the task and the subset from this name.
 
@@ -23,8 +28,9 @@ class COCOWriter(DatasetWriter):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
         self._n_images = self._n_boxes = 0
+        points = {"keypoints": self._keypoints.names, "skeleton": []} if self._keypoints else {}
         categories = [
-            {"id": id, "name": name, "supercategory": ""}
+            {"id": id, "name": name, "supercategory": "", **points}
             for id, name in enumerate(self._label_names, 1)
         ]
         # The boxes wait on the disk until the list of images is complete.
@@ -56,8 +62,23 @@ class COCOWriter(DatasetWriter):
                 "iscrowd": 0,
                 "segmentation": [],
             } | ({"attributes": shape.fields} if shape.fields else {})
+            annotation |= _shape_keys(shape, image.size)
             self._boxes.write(_line(annotation, self._n_boxes))
             self._n_boxes += 1
+
+
+def _shape_keys(shape: Shape, size: Size) -> dict[str, Any]:
+    """A turned box is written as a polygon, which every tool reads."""
+    if shape.outline is not None:
+        patch = shape.outline.patch(0, size)
+        return {"segmentation": patch.for_coco(size), "area": int(patch.pixels.sum())}
+    if shape.corners:
+        area = round(cv2.contourArea(np.array(shape.corners, np.float32)), 3)
+        return {"segmentation": [list(itertools.chain(*shape.corners))], "area": area}
+    if shape.keypoints:
+        n_labelled = sum(visibility > 0 for _, _, visibility in shape.keypoints)
+        return {"keypoints": list(itertools.chain(*shape.keypoints)), "num_keypoints": n_labelled}
+    return {}
 
 
 def _line(entry: object, position: int) -> bytes:

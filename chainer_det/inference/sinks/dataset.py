@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from chainer_det.data import images
+from chainer_det.data.fields import Keypoint
 from chainer_det.data.formats.parsing.finding_files import fold
 from chainer_det.data.video import Location, public_name
 from chainer_det.drawing.boxes import encode_picture
@@ -20,6 +21,11 @@ from chainer_det.inference.result import DetectionResult, further_fields
 from chainer_det.inference.sinks.base import Sink
 from chainer_det.outputs import Outputs
 from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.instances import Field
+from chainer_det.structures.keypoints import UNLABELLED, VISIBLE, Keypoints
+from chainer_det.structures.outlines import Outlines
+from chainer_det.tasks.keypoints import SURE, KeypointTask
+from chainer_det.tasks.shapes import ShapeTask
 
 CLASS_LIST = "classes.txt"
 _PORTABLE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
@@ -33,7 +39,18 @@ class Shape(NamedTuple):
     name: str
     xyxy: list[float]
     score: float
-    fields: dict[str, Any]  # Every further field of its `Instances`.
+    fields: dict[str, Any]  # Every further field of its `Instances`, but that of the task.
+    outline: Outlines | None = None  # One row.
+    corners: list[list[float]] | None = None  # Each is x, y.
+    keypoints: list[Keypoint] | None = None
+
+    def polygon(self) -> list[list[float]] | None:
+        """Returns the points of the mask or the turned box as x, y, if it has either."""
+        if self.outline is None:
+            return self.corners
+        left, top, right, bottom = self.xyxy
+        box = [[left, top], [right, top], [right, bottom], [left, bottom]]
+        return self.outline.one_polygon(0)[:, ::-1].round(3).tolist() or box
 
 
 class Labelled(NamedTuple):
@@ -58,11 +75,19 @@ class DatasetWriter(Sink):
     # Datumaro and supervision refuse a path or a link that leaves the folder.
     copies_images = True
     more_parts: tuple[str, ...] = ()
+    holds_shapes = True
 
     def __init__(
-        self, folder: Path, outputs: Outputs, media: Mapping[Location, str], classes: list[str]
+        self,
+        folder: Path,
+        outputs: Outputs,
+        media: Mapping[Location, str],
+        classes: list[str],
+        task: ShapeTask | None = None,
     ) -> None:
         self._folder, self._outputs, self._label_names = folder, outputs, classes
+        self._task = task
+        self._keypoints = task if isinstance(task, KeypointTask) else None
         self._labels = {name: label for label, name in enumerate(classes)}
         self._stems = _unique_stems(media)
         self._taken = set(map(fold, self._stems.values()))
@@ -109,13 +134,17 @@ class DatasetWriter(Sink):
         stem, is_frame = self._stems[result.source], result.time is not None
         if is_frame:
             stem = _free_stem(f"{stem}_{result.frame:06}", self._taken)
-        corners, fields = result.xyxy.astype(float).round(3), further_fields(result.instances)
+        corners, objects = result.xyxy.astype(float).round(3), result.instances
+        fields = further_fields(objects.without(*self._task.fields) if self._task else objects)
         shapes = [
             Shape(self._labels[name], name, xyxy, score, {k: v[i] for k, v in fields.items()})
             for i, (name, xyxy, score) in enumerate(
                 zip(result.names, corners.tolist(), result.scores.tolist())
             )
         ]
+        if self._task and self.holds_shapes:
+            column = objects.fields[self._task.field]
+            shapes = [_with_shape(shape, column[[i]]) for i, shape in enumerate(shapes)]
         n_staged, (height, width) = len(self._outputs.staged), result.image.shape[:2]
         try:
             path = self._store(Path(result.source), stem, result.image, is_frame)
@@ -146,6 +175,16 @@ class DatasetWriter(Sink):
             with self._outputs.stage(self._folder / path) as copy, open(file, "rb") as original:
                 shutil.copyfileobj(original, copy)
         return path
+
+
+def _with_shape(shape: Shape, row: Field) -> Shape:
+    if isinstance(row, Outlines):
+        return shape._replace(outline=row)
+    if not isinstance(row, Keypoints):
+        return shape._replace(corners=row.tolist()[0])
+    places = zip(row.points[0].astype(float).round(3).tolist(), row.visibility[0] >= SURE)
+    points = [(x, y, VISIBLE) if is_sure else (0, 0, UNLABELLED) for (y, x), is_sure in places]
+    return shape._replace(keypoints=points)
 
 
 def _has_rotation_tag(file: Path) -> bool:

@@ -1,6 +1,7 @@
 """Chooses the writer for a dataset's format."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from chainer_det.data.formats.parsing.finding_files import files_under
@@ -14,6 +15,8 @@ from chainer_det.inference.sinks.table import CSVWriter
 from chainer_det.inference.sinks.voc import VOCWriter
 from chainer_det.inference.sinks.yolo import YOLOWriter
 from chainer_det.outputs import Outputs
+from chainer_det.tasks.base import Task
+from chainer_det.tasks.shapes import ShapeTask
 
 WRITERS: dict[str, type[DatasetWriter]] = {
     "coco": COCOWriter,
@@ -23,12 +26,26 @@ WRITERS: dict[str, type[DatasetWriter]] = {
     "labelme": LabelMeWriter,
 }
 
+logger = logging.getLogger(__name__)
+
 
 def claim_dataset(
-    kind: str, folder: Path, outputs: Outputs, media: Mapping[Location, str], classes: list[str]
+    kind: str,
+    folder: Path,
+    outputs: Outputs,
+    media: Mapping[Location, str],
+    classes: list[str],
+    tasks: Sequence[Task] = (),
 ) -> DatasetWriter:
     """Refuses a folder in which a tool would take other files for part of the dataset."""
-    writer = WRITERS[kind](folder, outputs, media, classes)
+    task = next((task for task in tasks if isinstance(task, ShapeTask)), None)
+    writer = WRITERS[kind](folder, outputs, media, classes, task)
+    if task and not writer.holds_shapes:
+        able = ", ".join(name for name, other in WRITERS.items() if other.holds_shapes)
+        logger.warning(
+            f"--format {kind} cannot hold {task.noun}, so the dataset has only upright boxes. "
+            f"These formats can: {able}."
+        )
     others = {other.annotations for other in WRITERS.values()} - {DatasetWriter.image_folder}
     parts = {folder / RESULTS, *writer.parts}
     for name in files_under(folder, ("",)):

@@ -9,18 +9,24 @@ class LabelMeWriter(DatasetWriter):
     annotations = "images"  # LabelMe looks for each file beside its image.
 
     def _write(self, image: Labelled) -> None:
-        shapes: list[dict[str, object]] = [
-            {
+        shapes: list[dict[str, object]] = []
+        names = self._keypoints.names if self._keypoints else ()
+        for number, shape in enumerate(image.shapes):
+            polygon = shape.polygon()
+            entry: dict[str, object] = {
                 "label": shape.name,
-                "points": [shape.xyxy[:2], shape.xyxy[2:]],
-                "group_id": None,
+                "points": polygon or [shape.xyxy[:2], shape.xyxy[2:]],
+                "group_id": number if names else None,
                 "description": f"score {shape.score:.3f}",
-                "shape_type": "rectangle",
+                "shape_type": "polygon" if polygon else "rectangle",
                 "flags": {},
             }
-            | ({"attributes": shape.fields} if shape.fields else {})
-            for shape in image.shapes
-        ]
+            shapes.append(entry | ({"attributes": shape.fields} if shape.fields else {}))
+            shapes += [
+                entry | {"label": name, "points": [[x, y]], "shape_type": "point"}
+                for name, (x, y, visibility) in zip(names, shape.keypoints or ())
+                if visibility
+            ]
         content: dict[str, object] = {
             "version": "5.0.1",
             "flags": {},

@@ -17,7 +17,7 @@ class CSVWriter(DatasetWriter):
 
     annotations = "annotations.csv"
     image_folder = "frames"
-    copies_images = False
+    copies_images = holds_shapes = False
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:

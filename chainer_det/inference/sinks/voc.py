@@ -13,6 +13,7 @@ _LIST = "ImageSets/Main/default.txt"  # Datumaro reads only the images that a li
 class VOCWriter(DatasetWriter):
     annotations = "Annotations"
     image_folder = "JPEGImages"
+    holds_shapes = False
     more_parts = (_LIST,)
 
     def _descriptions(self, label_names: Sequence[str]) -> dict[str, str]:

@@ -20,6 +20,7 @@ def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:
     padded = (size + (coarsest - 1)) / coarsest * coarsest
     x = pad_to(g, network_input(g, image, size, model.mean), size, padded)
     maps = trace(g, model.maps, x, (1, 3, 2 * coarsest, 2 * coarsest))
+    maps, of_shapes = maps[: 2 * len(model.strides)], maps[2 * len(model.strides) :]
 
     scores = g.Sigmoid(g.Concat(*(boxes.rows(g, h, model.n_fg_class) for h in maps[0::2]), axis=0))
     levels = []
@@ -27,8 +28,15 @@ def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:
         centres = boxes.shifted(g, np.full((1, 4), stride / 2), stride, distances)
         extents = g.Exp(g.Clip(boxes.rows(g, distances, 4), -MAX_LOG_SCALE, MAX_LOG_SCALE))
         levels.append(centres + extents * (DISTANCE_UNITS * stride))
-    bbox, label, score = boxes.select_detections(
-        g, g.Expand(g.Concat(*levels, axis=0), [model.n_fg_class, 1, 1]), scores, *model.selection()
-    )
+    bbox = g.Expand(g.Concat(*levels, axis=0), [model.n_fg_class, 1, 1])
+    fields = [codes[0] for codes in of_shapes[:1]]
+    bbox, *columns = boxes.select_detections(g, bbox, scores, *model.selection(), fields=fields)
     bbox = bbox * (boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size))
-    return boxes.without_empty(g, boxes.clip(g, bbox, original), label, score)
+    found = boxes.without_empty(g, boxes.clip(g, bbox, original), *columns)
+    if model.shapes:
+        extent = original.astype(np.float32)
+        seen_at = size.astype(np.float32) / extent
+        found[3] = model.shapes.decode_in_onnx(
+            g, found[0], found[3], extent, seen_at, *of_shapes[1:]
+        )
+    return found

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Annotated
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 import chainer
 import chainer.functions as F
@@ -15,6 +15,7 @@ from chainer.backends.cuda import to_cpu
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
 from chainer_det.kernels.replay import constant
 from chainer_det.models import decoding
+from chainer_det.models.anchor_free.heads import Features, ShapeHead, head_for
 from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.inputs import resized, round_up, stack_images
@@ -36,12 +37,14 @@ class AnchorFree(DetectorModel):
     by `max_zoom` at most. Training sees squares of `window` pixels cut from that, which makes a
     step cheaper and leaves objects at their size. `channels` is the width of the pyramid and the
     head, and `depth` the number of layers in each of the head's two branches. With `vote_thresh`,
-    the candidates that overlap a detection by that IoU refine its box.
+    the candidates that overlap a detection by that IoU refine its box. The config's `task` adds a
+    head for the objects' shapes.
     """
 
     backbone_path = "backbone"
     weight_layout = WeightLayout(("backbone/",), CLASS_ROWS)
     max_detections: int
+    shapes: ShapeHead | None
 
     def __init__(
         self,
@@ -57,6 +60,8 @@ class AnchorFree(DetectorModel):
         nms_thresh: Share = 0.5,
         vote_thresh: Share | None = 0.7,
         max_detections: Count = 300,
+        task: str | None = None,
+        keypoints: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self._first_map, self.strides, widths = feature_maps(backbone, min_stride)
@@ -64,6 +69,14 @@ class AnchorFree(DetectorModel):
             self.backbone = backbone
             self.pyramid = _Pyramid(widths, channels)
             self.head = _Head(n_fg_class, len(widths), channels, depth)
+            if task in (None, "boxes"):
+                self.shapes = None
+            else:
+                _, (stride, *_), (width, *_) = feature_maps(backbone, 1)
+                branch = _Branch(len(widths), channels, depth)
+                features = Features(branch, channels, self.strides[0], width, stride)
+                self.shapes = head_for(str(task), features, keypoints or {})
+                self.tasks += (self.shapes.task,)
         self.n_fg_class, self.mean = n_fg_class, input_mean(backbone)
         self.insize, self.max_zoom, self.max_detections = insize, max_zoom, max_detections
         self.nms_thresh, self.vote_thresh = nms_thresh, vote_thresh
@@ -92,17 +105,23 @@ class AnchorFree(DetectorModel):
         return max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1)
 
     def maps(self, x: Variable) -> list[Variable]:
-        """For each level, the logits of the classes and then the logarithms of four distances."""
-        return self.head(self.pyramid(list(self.backbone(x))[self._first_map :]))
+        """For each level, the logits of the classes and then the logarithms of four distances.
 
-    def forward(self, x: Variable) -> tuple[Variable, Variable]:
+        The outputs of a head for shapes follow.
+        """
+        features = list(self.backbone(x))
+        levels = self.pyramid(features[self._first_map :])
+        return self.head(levels) + (self.shapes(levels, features[0]) if self.shapes else [])
+
+    def forward(self, x: Variable) -> tuple[Variable, ...]:
         """Each cell's box and logits. The input's sides are multiples of the largest stride."""
-        rows = [h.transpose(0, 2, 3, 1).reshape(len(h), -1, h.shape[1]) for h in self.maps(x)]
+        maps, n_maps = self.maps(x), 2 * len(self.strides)
+        rows = [h.transpose(0, 2, 3, 1).reshape(len(h), -1, h.shape[1]) for h in maps[:n_maps]]
         logits, distances = F.concat(rows[0::2]), F.concat(rows[1::2])
         centres, strides = cells(x.shape[2:], self.strides)
         units = constant(self.device.send(strides[:, None] * DISTANCE_UNITS))
         extents = F.exp(F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)) * units
-        return extents + constant(self.device.send(np.tile(centres, 2))), logits
+        return extents + constant(self.device.send(np.tile(centres, 2))), logits, *maps[n_maps:]
 
     def detect(self, images: Iterable[Array]) -> list[Prediction]:
         """Images go through one at a time, so that none is padded to another's size."""
@@ -114,10 +133,15 @@ class AnchorFree(DetectorModel):
         padded = round_up(size, self.strides[-1])
         x = stack_images([resized(image, size)], self.mean, self.device, padded)
         with chainer.using_config("train", False), chainer.no_backprop_mode():
-            bbox, logits = (to_cpu(y.array[0]) for y in self(Variable(x)))
-        found = decoding.select_detections(bbox, decoding.sigmoid(logits), *self.selection())
-        found = found.transformed(Affine.scale(np.divide(original, size)))
-        return Prediction(found.clipped(original))
+            bbox, logits, *of_shapes = (to_cpu(y.array[0]) for y in self(Variable(x)))
+        scores, fields = decoding.sigmoid(logits), dict(zip(["code"], of_shapes))
+        found = decoding.select_detections(bbox, scores, *self.selection(), **fields)
+        found = found.transformed(Affine.scale(np.divide(original, size))).clipped(original)
+        if self.shapes:
+            codes, zoom = found.fields["code"], np.divide(size, original)
+            shapes = self.shapes.decode(found.bbox, codes, original, zoom, *of_shapes[1:])
+            found = found.without("code").replace(**{self.shapes.task.field: shapes})
+        return Prediction(found)
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,6 +14,7 @@ from chainer_det.data.augment.geometry import crop_near_object
 from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.replay import replayed
 from chainer_det.models.anchor_free.assignment import assign
+from chainer_det.models.anchor_free.heads.base import ShapeTargets
 from chainer_det.models.anchor_free.network import AnchorFree, cells
 from chainer_det.models.decoding import sigmoid
 from chainer_det.models.inputs import stack_images
@@ -22,8 +23,8 @@ from chainer_det.models.train_chain import Term, Terms, TrainChain
 from chainer_det.runtime.world import Communicator
 from chainer_det.structures.boxes import Array, Size
 
-Example = tuple[Array, Array, Array]  # The image, its boxes and their labels.
-Outputs = tuple[Variable, Variable]  # Each cell's box and logits.
+Example = tuple[Array, ...]  # The image, its boxes, their labels and any shapes.
+Outputs = tuple[Variable, ...]  # Each cell's box and logits, and those of any head for shapes.
 
 
 class Targets(NamedTuple):
@@ -35,6 +36,7 @@ class Targets(NamedTuple):
     weight: Array  # (M,): of the box and the label. It is 0 at a cell that learns no box.
     total_quality: float
     total_weight: float
+    shapes: ShapeTargets | None = None
 
 
 class WindowEncoder:
@@ -52,14 +54,15 @@ class WindowEncoder:
         crop_near_object(scene, (int(height), int(width)), rng)
         height, width = np.rint(scene.size * zoom).clip(1, self._side).astype(int).tolist()
         sample = scene.render((height, width))
-        return sample.image, sample.instances.bbox, sample.instances.label
+        shapes = [self._model.shapes.encode(sample)] if self._model.shapes else []
+        return sample.image, sample.instances.bbox, sample.instances.label, *shapes
 
 
 class AnchorFreeTrainChain(TrainChain[Example]):
     """Scores learn the IoU of their box (quality focal loss), and boxes their generalised IoU.
 
     `choice_weight` is that of a softmax loss among the classes at each object, which teaches them
-    apart sooner than the scores alone do.
+    apart sooner than the scores alone do. `shape_weight` is that of any head for shapes.
     """
 
     def __init__(
@@ -68,39 +71,52 @@ class AnchorFreeTrainChain(TrainChain[Example]):
         box_weight: NonNegative = 2,
         comm: Communicator | None = None,
         choice_weight: NonNegative = 0.3,
+        shape_weight: NonNegative = 1,
     ) -> None:
         super().__init__(model, WindowEncoder(model), comm)
         self.box_weight, self.choice_weight = box_weight, choice_weight
+        self.shape_weight = shape_weight
 
     def converter(self, batch: Sequence[Example], device: object = None) -> tuple[object, ...]:
-        images, bboxes, labels = zip(*batch)
-        return stack_images(images, self.model.mean, self.device, self.model.window), bboxes, labels
+        images, *truth = zip(*batch)
+        return stack_images(images, self.model.mean, self.device, self.model.window), *truth
 
     def targets(
-        self, outputs: Outputs, imgs: Array, bboxes: Sequence[Array], labels: Sequence[Array]
+        self,
+        outputs: Outputs,
+        imgs: Array,
+        bboxes: Sequence[Array],
+        labels: Sequence[Array],
+        shapes: Sequence[Array] = (),
     ) -> Targets:
-        on_host = to_cpu(self.xp.concatenate([y.array for y in outputs], axis=2))
+        on_host = to_cpu(self.xp.concatenate([y.array for y in outputs[:2]], axis=2))
         centres, strides = cells(imgs.shape[2:], self.model.strides)
         n_cells, n_classes = len(imgs) * len(centres), outputs[1].shape[2]
         quality, weight = np.zeros((n_cells, n_classes), np.float32), np.zeros(n_cells, np.float32)
         # Cells without a box get one with an area, which keeps their unused loss finite.
         wanted = np.full((n_cells, 4), (0, 0, 1, 1), np.float32)
-        classes = np.zeros(n_cells, np.int32)
+        classes, assignments = np.zeros(n_cells, np.int32), []
         for image, (rows, bbox, label) in enumerate(zip(on_host, bboxes, labels)):
             found = assign(centres, strides, rows[:, :4], sigmoid(rows[:, 4:]), bbox, label)
             cell = found.cell + image * len(centres)
             wanted[cell], classes[cell] = bbox[found.box], label[found.box]
             quality[cell, classes[cell]], weight[cell] = found.quality, found.weight
+            assignments.append(found)
         arrays = self.device.send((quality, wanted, classes, weight))
-        return Targets._make([*arrays, float(quality.sum()), float(weight.sum())])
+        head = self.model.shapes
+        of_shapes = head and head.targets(assignments, bboxes, shapes, len(centres))
+        return Targets._make([*arrays, float(quality.sum()), float(weight.sum()), of_shapes])
 
     def loss(self, outputs: Outputs, targets: Targets) -> Terms:
         wanted = map(chainer.as_variable, targets[:4])
-        sums = replayed(self._sums, *outputs, *wanted)
-        return {
+        sums = replayed(self._sums, *outputs[:2], *wanted)
+        terms = {
             name: Term(total, targets.total_quality if name == "score" else targets.total_weight)
             for name, total in sums.items()
         }
+        if targets.shapes:
+            terms["shape"] = self.model.shapes.loss(targets.shapes, *outputs[2:])
+        return terms
 
     def _sums(
         self, predicted: Variable, logits: Variable, *wanted: Variable
@@ -118,7 +134,11 @@ class AnchorFreeTrainChain(TrainChain[Example]):
         if self.choice_weight:
             class_loss += self.choice_weight * means["choice"]
         chainer.report({"loss/class": class_loss, "loss/box": means["box"]}, self)
-        return class_loss + self.box_weight * means["box"]
+        loss = class_loss + self.box_weight * means["box"]
+        if "shape" in means:
+            chainer.report({"loss/shape": means["shape"]}, self)
+            loss += self.shape_weight * means["shape"]
+        return loss
 
 
 def quality_focal_loss(logits: Variable, target: Variable | Array) -> Variable:

@@ -73,7 +73,7 @@ def _choose_snapshot(run: RunFolder, saved: Saved | None, latest: bool) -> Saved
 
 
 def require_compatible(saved: Saved, config: JSONObject, label_names: Sequence[str]) -> None:
-    """Refuse another type of model or optimizer, or other classes, before building anything."""
+    """Refuse another type of model or optimizer, other classes or another task, before building."""
     if not saved.experiment:
         return
     old, old_names = saved.experiment["config"], saved.experiment["label_names"]
@@ -84,6 +84,12 @@ def require_compatible(saved: Saved, config: JSONObject, label_names: Sequence[s
     ]
     if list(label_names) != old_names:
         problems.append(f"the classes: {listing(old_names, 30)} -> {listing(label_names, 30)}")
+    tasks = [own.get("task") or "boxes" for own in (old, config)]
+    points = [(own["model"].get("keypoints") or {}).get("names") for own in (old, config)]
+    if tasks[0] != tasks[1]:
+        problems.append(f"task: {tasks[0]} -> {tasks[1]}")
+    elif tasks[0] == "keypoints" and points[0] != points[1]:
+        problems.append(f"the keypoints: {shown(points[0])} -> {shown(points[1])}")
     _refuse(saved, problems)
 
 

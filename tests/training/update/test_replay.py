@@ -136,6 +136,11 @@ def test_with_other_settings(settings, n_calls, device):
     assert Twins("anchor_free", *settings, device=device).step(4) == n_calls
 
 
+@pytest.mark.parametrize("task", support.SHAPE_TASKS)
+def test_with_a_head_for_shapes(task, device):
+    assert Twins(task, device=device).step(4) == 2
+
+
 def test_weights_of_tasks_that_change_do_not_void_the_recording():
     chain = "train_chain={type: MultiTaskTrainChain, weighting: dynamic, period: 1}"
     assert Twins("multitask", chain, "updater.accumulate=2").step(3) >= 2

@@ -1,0 +1,16 @@
+"""The heads that give each box a shape, with one file for each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from chainer_det.models.anchor_free.heads.base import Features, ShapeHead
+from chainer_det.models.anchor_free.heads.keypoints import KeypointHead
+from chainer_det.tasks.keypoints import KeypointSettings, KeypointTask
+
+TASKS = (KeypointTask,)
+
+
+def head_for(task: str, features: Features, keypoints: Mapping[str, Any]) -> ShapeHead:
+    if task == KeypointTask.name:
+        return KeypointHead(KeypointTask(KeypointSettings(**keypoints)), features)
+    raise ValueError(f"there is no head for the task {task!r}")

@@ -1,0 +1,145 @@
+"""What the tasks share that give each box a shape: a mask, a turned box or keypoints."""
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.drawing.boxes import draw_boxes
+from chainer_det.errors import UserError
+from chainer_det.metrics.coco import LIMIT
+from chainer_det.metrics.shapes import Matched, Overlaps, class_ap, match_shapes
+from chainer_det.metrics.voc import mean_of_known
+from chainer_det.structures.boxes import Array
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import Prediction, Record, Sample
+from chainer_det.tasks.base import Results, Scores, Table, Task, numbers, score_table
+from chainer_det.tasks.boxes import same_detections
+
+
+class ShapeTask(Task):
+    """Its shape is the one field in `fields`, in the labels and in a prediction alike."""
+
+    member = "instances"
+    draws_boxes = True
+    noun: ClassVar[str]  # What the shapes are called.
+    prefix: ClassVar[str]  # Of the names of the scores.
+    limit: ClassVar[int] = LIMIT  # COCO counts this many detections of one class in one image.
+
+    @property
+    def field(self) -> str:
+        return self.fields[0]
+
+    @abc.abstractmethod
+    def has_shape(self, shapes: Any) -> Array:
+        """Returns whether each row of the field is labelled."""
+
+    @abc.abstractmethod
+    def overlaps(self, truth: Record, has_shape: Array, found: Instances) -> Overlaps:
+        """Returns the function that compares the predicted shapes with the true, from 0 to 1."""
+
+    @abc.abstractmethod
+    def traces(self, shapes: Any) -> list[list[Array]]:
+        """Returns each row's closed (N, 2) lines. One point is a dot, and an empty line nothing."""
+
+    @abc.abstractmethod
+    def is_repeated(self, ours: Instances, theirs: Array) -> bool:
+        """Returns whether an export's row of the output is the shape of our one object."""
+
+    def labelled(
+        self, dataset: Dataset, label_names: Sequence[str] = ()
+    ) -> DetectionDataset | None:
+        has_field = isinstance(dataset, DetectionDataset) and self.field in dataset.fields
+        return dataset if has_field else None  # type: ignore[return-value]
+
+    def check(self, dataset: Dataset, where: str) -> None:
+        view = self.labelled(dataset)
+        if not view or not any(own.any() for own in self._flags(view)):
+            raise self.missing(where)
+
+    @classmethod
+    def missing(cls, where: str) -> UserError:
+        return UserError(
+            f"{where}: task={cls.name} needs {cls.noun}, and no object here has any. "
+            "Give data that has them, or set task=boxes."
+        )
+
+    def _flags(self, dataset: DetectionDataset) -> Iterator[Array]:
+        for i in range(len(dataset)):
+            yield self.has_shape(dataset.usable_instances(i).fields[self.field])
+
+    def describe(self, dataset: DetectionDataset) -> Scores:
+        flags = np.concatenate(list(self._flags(dataset)))
+        return {self.name: {"labelled": int(flags.sum()), "unlabelled": int((~flags).sum())}}
+
+    def explain(self, counts: Scores, split: str) -> list[str | Table]:
+        labelled, unlabelled = counts[self.name]["labelled"], counts[self.name]["unlabelled"]
+        others = f"; {unlabelled} have only their box" if unlabelled else ""
+        return [f"{labelled} objects have {self.noun}{others}"]
+
+    def measure(self, dataset: DetectionDataset, i: int, found: Prediction) -> Matched:
+        truth, objects = dataset.record(i), found.instances
+        has_shape = self.has_shape(truth.fields[self.field])
+        return match_shapes(truth, has_shape, objects, self.overlaps(truth, has_shape, objects))
+
+    def results(self, dataset: DetectionDataset, measured: Sequence[Matched]) -> Results:
+        return ShapeResults(self, dataset.label_names, measured)
+
+    def settings(self) -> Scores:
+        """Returns what another tool needs to repeat the scores."""
+        return {}
+
+    def table(self, scores: Scores) -> Table:
+        classes, prefix = scores[f"{self.prefix}_classes"], self.prefix
+        whole = {key: scores[f"{prefix}_{key}"] for key in ("ap50", "ap")}
+        whole["objects"] = sum(own["objects"] for own in classes.values())
+        headings = {"objects": "objects", "ap50": f"{prefix} AP50", "ap": f"{prefix} AP"}
+        return score_table("class", headings, classes, {f"all ({scores['images']} images)": whole})
+
+    def draw(
+        self, pixels: Array, shown: Sample | Prediction, label_names: Sequence[str], enlarge: bool
+    ) -> Image:
+        objects = shown.instances
+        score, ids = objects.fields.get("score"), objects.fields.get("track_id")
+        shapes = objects.fields.get(self.field)
+        traces = None if shapes is None else self.traces(shapes)
+        return draw_boxes(
+            pixels, objects.bbox, objects.label, label_names, score, enlarge, ids, traces
+        )
+
+    def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
+        (name,), repeated = self.onnx_outputs, []
+        for found, outputs in zip(ours, theirs):
+            exported = Instances(outputs["boxes"], outputs["labels"], score=outputs["scores"])
+            best, is_same = same_detections(found.instances, exported)
+            repeated += [
+                any(self.is_repeated(best[[i]], shape) for shape in outputs[name][twins])
+                for i, twins in enumerate(is_same)
+            ]
+        return float(np.mean(repeated)) if repeated else 0
+
+
+class ShapeResults(Results):
+    def __init__(self, task: ShapeTask, names: Sequence[str], measured: Sequence[Matched]) -> None:
+        self._task, self._names, self._measured = task, names, measured
+
+    def scores(self) -> Scores:
+        names, measured = self._names, self._measured
+        ap, with_all = (class_ap(measured, len(names), most) for most in (self._task.limit, np.inf))
+        labels = np.concatenate([image.true_label for image in measured])
+        scores: Scores = numbers(
+            ap=mean_of_known(ap),
+            ap50=mean_of_known(ap[0]),
+            ap75=mean_of_known(ap[5]),
+            ap_all=mean_of_known(with_all),
+            ap50_all=mean_of_known(with_all[0]),
+        )
+        scores["classes"] = {
+            name: {"objects": int(count)} | numbers(ap50=own[0], ap=own.mean())
+            for name, count, own in zip(names, np.bincount(labels, minlength=len(names)), ap.T)
+        }
+        scores |= self._task.settings()
+        return {f"{self._task.prefix}_{key}": value for key, value in scores.items()}

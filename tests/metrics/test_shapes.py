@@ -1,0 +1,105 @@
+"""The scores of shapes against pycocotools."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from chainer_det.data.dataset import DetectionDataset
+from chainer_det.structures.boxes import box_areas, to_xywh
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.keypoints import Keypoints
+from chainer_det.structures.samples import Prediction, Record
+from chainer_det.tasks.keypoints import KeypointSettings, KeypointTask
+
+SIZE, N_IMAGES, N_TRUE, N_FOUND = (90, 120), 3, 7, 50
+seeds = given(st.integers(0, 1 << 30))
+
+
+class Records(DetectionDataset):
+    label_names = ("a", "b")
+
+    def __init__(self, records):
+        self.records = records
+
+    def __len__(self):
+        return len(self.records)
+
+    def record(self, i):
+        return self.records[i]
+
+    def pixels(self, i):
+        raise AssertionError("scoring needs no pixels")
+
+
+def scenes(rng, shapes):
+    """`shapes(bbox, twins)` returns the true field and the found, whose rows copy `twins`."""
+    for id in range(N_IMAGES, 0, -1):
+        start, twins = rng.uniform(0, 50, (N_TRUE, 2)), rng.integers(N_TRUE, size=N_FOUND)
+        bbox = np.hstack([start, start + rng.uniform(8, 40, (N_TRUE, 2))]).astype(np.float32)
+        label, (true, found) = rng.integers(2, size=N_TRUE), shapes(bbox, twins)
+        flags = {"crowd": rng.random(N_TRUE) < 0.15, "area": box_areas(bbox) * 0.6}
+        score = rng.random(N_FOUND).round(1)  # With ties.
+        yield (
+            Record.of(None, id, SIZE, Instances(bbox, label, **flags, **true)),
+            Instances(bbox[twins], label[twins], score=score, **found),
+        )
+
+
+def ours(task, pairs):
+    dataset = Records([truth for truth, _ in pairs])
+    measured = [task.measure(dataset, i, Prediction(found)) for i, (_, found) in enumerate(pairs)]
+    scores = task.results(dataset, measured).scores()
+    return [scores[f"{task.prefix}_{key}"] for key in ("ap", "ap50", "ap75")]
+
+
+def evaluator(pairs, kind, keys):
+    """`keys(objects, row)` gives what an annotation or a result says of its shape."""
+    true, results = COCO(), []
+    true.dataset = {"images": [], "annotations": [], "categories": [{"id": 0}, {"id": 1}]}
+    true.dataset["info"], entries = {}, true.dataset["annotations"]
+    for truth, found in pairs:
+        true.dataset["images"].append({"id": truth.id, "height": SIZE[0], "width": SIZE[1]})
+        for row, box in enumerate(to_xywh(truth.bbox).tolist()):
+            entry = {"id": len(entries) + 1, "image_id": truth.id, "bbox": box}
+            entry |= {"category_id": int(truth.label[row]), "area": float(truth.area[row])}
+            entries.append(entry | {"iscrowd": int(truth.crowd[row])} | keys(truth.instances, row))
+        for row, (label, score) in enumerate(zip(found.label.tolist(), found.score.tolist())):
+            entry = {"image_id": truth.id, "category_id": label, "score": score}
+            results.append(entry | keys(found, row))
+    true.createIndex()
+    return COCOeval(true, true.loadRes(results), kind)
+
+
+def stats(coco):
+    coco.evaluate()
+    coco.accumulate()
+    coco.summarize()
+    return coco.stats[:3]
+
+
+@settings(max_examples=6)
+@seeds
+def test_keypoints_score_as_in_pycocotools(seed):
+    rng, names = np.random.default_rng(seed), tuple(map(str, range(17)))
+
+    def shapes(bbox, twins):
+        points = rng.uniform(bbox[:, None, :2], bbox[:, None, 2:], (N_TRUE, 17, 2)).round(2)
+        seen = rng.integers(3, size=(N_TRUE, 17)) * (rng.random((N_TRUE, 1)) < 0.8)
+        noise = rng.normal(0, rng.uniform(0, 4, (N_FOUND, 1, 1)), (N_FOUND, 17, 2)).round(2)
+        found = Keypoints(points[twins] + noise, np.ones((N_FOUND, 17)), names, None)
+        # The data lists the points in another order than the model.
+        return {"keypoints": Keypoints(points, seen, names, None).named(names[::-1])}, {
+            "keypoints": found
+        }
+
+    def keys(objects, row):
+        (flat,) = objects.fields["keypoints"].named(names)[[row]].tolist()
+        return {"keypoints": flat, "num_keypoints": np.count_nonzero(flat[2::3])}
+
+    pairs = list(scenes(rng, shapes))
+    expected = stats(evaluator(pairs, "keypoints", keys))
+    assert 0 < expected[0] < 1
+    assert ours(KeypointTask(KeypointSettings(names)), pairs) == pytest.approx(expected)

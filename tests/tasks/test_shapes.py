@@ -1,0 +1,139 @@
+"""The tasks that give boxes a shape, from the config to the written dataset."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from chainer_det import data, load_detector
+from chainer_det.data import Shapes
+from chainer_det.errors import UserError
+from chainer_det.structures.keypoints import Keypoints
+from tests import support
+from tests.support import SHAPE_TASKS, arrays, build, experiment, train, write
+
+QUIET = ["extensions=null", "stop=[1,iteration]"]
+
+
+@pytest.fixture(scope="module", params=SHAPE_TASKS)
+def trained(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        experiment(request.param)
+        train("run", *QUIET, "model.max_detections=6", "optimizer={type: Adam, lr: 0.02}")
+        Image.fromarray(Shapes(size=96).pixels(0)[:80]).save("a.png")
+    return folder
+
+
+@pytest.fixture
+def detector(trained, monkeypatch):
+    monkeypatch.chdir(trained)
+    return load_detector("run")
+
+
+def assert_same_shapes(ours, theirs, size):
+    assert isinstance(ours, Keypoints)
+    theirs, is_sure = theirs.named(ours.names), ours.visibility >= 0.5
+    assert is_sure.any() and ((theirs.visibility > 0) == is_sure).all()
+    np.testing.assert_allclose(theirs.points[is_sure], ours.points[is_sure], atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["coco", "yolo", "labelme"])
+def test_a_written_dataset_reads_back(detector, cli, kind):
+    cli("predict", "run", "a.png", "--out", kind, "--format", kind, "--threshold", 0)
+    task, found = detector.tasks[1], detector.detect("a.png", threshold=0).instances
+    reader, *places = {
+        "coco": (data.COCO, "coco/annotations/instances_default.json", "coco/images"),
+        "yolo": (data.YOLO, "yolo/data.yaml"),
+        "labelme": (data.LabelMe, "labelme/images"),
+    }[kind]
+    dataset = reader(*places, fields=task.fields, repeated_boxes="keep")
+    task.check(dataset, "data.train")
+    record = dataset.record(0)
+    assert len(record.bbox) == len(found) > 2
+    assert_same_shapes(found.fields[task.field], record.fields[task.field], (80, 96))
+
+    # A run of boxes on that data names the task that would learn it.
+    said = cli("check", "exp.yaml", "task=null", *QUIET, f"data={{train: {kind}, valid: null}}")
+    assert f"task={task.name}" in said.all
+
+
+def test_a_format_without_shapes_says_so(detector, cli):
+    said = cli("predict", "run", "a.png", "--out", "voc", "--format", "voc", "--threshold", 0)
+    assert f"cannot hold {detector.tasks[1].noun}" in said.err
+    assert len(data.VOC("voc", repeated_boxes="keep").record(0).bbox) > 2
+
+
+def test_results_can_be_empty_indexed_tiled_and_drawn(detector):
+    name = {"keypoints": "keypoints"}[detector.tasks[1].name]
+    result = detector.detect("a.png", threshold=0)
+    shapes = np.asarray(getattr(result, name))
+    assert len(shapes) == len(result) and len(json.loads(json.dumps(result.to_rows()))) > 2
+    np.testing.assert_array_equal(getattr(result[1:3], name), shapes[1:3])
+    nothing = detector.detect("a.png", threshold=1)
+    assert np.shape(getattr(nothing, name)) == (0, *shapes.shape[1:])
+    assert (np.asarray(nothing.draw()) == result.image).all()
+    boxes = detector.tasks[0].draw(result.image, result.prediction, result.label_names, False)
+    assert (np.asarray(result.draw()) != np.asarray(boxes)).any()
+    tiled = load_detector("run", tile=64).detect("a.png", threshold=0)
+    assert len(getattr(tiled, name)) == len(tiled) > len(result)
+
+
+def test_the_report_has_its_scores_and_shapes(detector, cli):
+    task, scores = detector.tasks[1], json.loads(cli("eval", "run", "--json").out)
+    assert all(0 <= scores[key] <= 1 for key in task.titles)
+    table = support.table_after(task.name.replace("_", " ").capitalize(), "run/report.html")
+    assert table[-1][-1] == f"{scores[task.main_score]:.3f}"
+    assert '<path d="M' in Path("run/report.html").read_text().split('id="worst"')[1]
+
+
+def test_its_weights_say_their_task_to_a_config_without_it(detector):
+    experiment("anchor_free", "plain.yaml")
+    assert load_detector("plain.yaml", "run/model.npz").tasks[1].name == detector.tasks[1].name
+
+
+def test_a_run_of_boxes_starts_each_task_and_cannot_be_resumed_as_one():
+    experiment("anchor_free")
+    train("boxes", *QUIET)
+    old = arrays("boxes/model.npz")
+    assert not any("shapes" in name for name in old)
+    for task in SHAPE_TASKS:
+        trainer = build(*QUIET, f"task={task}", "weights=boxes", f"out={task}")
+        model = trainer.updater.get_optimizer("main").target.model
+        np.testing.assert_array_equal(model.head.boxes.W.array, old["head/boxes/W"])
+    with pytest.raises(UserError, match=f"task: boxes -> {task}"):
+        build(*QUIET, f"task={task}", "out=boxes", resume="latest")
+
+
+@pytest.mark.parametrize("task", SHAPE_TASKS)
+def test_what_cannot_be_learned_is_refused(task):
+    experiment(task)
+    only_stars = [*QUIET, "data.classes=[star]"]
+    support.blank_image("a.png")
+    write("a.csv", "a.png,5,5,30,40,star\n")
+    for split in ("train", "valid"):
+        with pytest.raises(UserError, match=f"data.{split}: task={task} needs"):
+            build(*only_stars, f"data.{split}={{type: CSV, annotations: a.csv}}", "out=run")
+    with pytest.raises(UserError, match=f"SSD has no head for {task}"):
+        build(*QUIET, f"model={support.MODELS['ssd']}", "out=run")
+    write("mine.py", "def keep():\n    return lambda example: example\n")
+    with pytest.raises(UserError, match="are lost in data"):
+        train("run", *QUIET, "data.augment=[{type: mine.py:keep}]")
+
+
+def test_keypoints_of_unknown_sides_are_not_flipped_and_other_points_are_refused(cli):
+    experiment("keypoints")
+    for name, points in (("a", "[head, tail]"), ("b", "[tip, end]")):
+        support.blank_image(f"{name}/images/{name}.png")
+        write(f"{name}/labels/{name}.txt", "0 .5 .5 .4 .4 .4 .4 2 .6 .6 1\n")
+        text = f"train: images\nnames: [fish]\nkpt_shape: [2, 3]\nkpt_names: {points}\n"
+        write(f"{name}/data.yaml", text)
+    first, second = (f"{{type: YOLO, data: {name}/data.yaml}}" for name in "ab")
+    settings = [*QUIET, f"data.train={first}", "data.valid=null"]
+    assert "not flipped" in cli("train", "exp.yaml", *settings, "out=run").all
+    assert "keypoints are tip, end" in cli("eval", "run", f"data.valid={second}", status=2).err
+    with pytest.raises(UserError, match="one value for each of head, tail"):
+        build(*settings, "model.keypoints={sigmas: [0.1]}", "out=other")
