@@ -33,6 +33,7 @@ class DetectionResult:
     labels: Array
     scores: Array
     mask: Array | None = None  # (H, W): 0 for the background, and else a label plus 1.
+    corners: Array | None = None  # (N, 4, 2): x and y of each rotated box, clockwise.
     keypoints: Array | None = None  # (N, K, 3): x, y and confidence, for `keypoint_names`.
 
     def __init__(

@@ -10,6 +10,7 @@ import numpy as np
 from chainer_det.structures.affine import Affine, bounds_of
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.instances import Field, Index
+from chainer_det.structures.outlines import cut_polygon
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,20 @@ class Corners(Field):
     def tolist(self) -> list[Any]:
         rows = self.points[..., ::-1].astype(float).round(3).tolist()
         return [row if is_known else None for row, is_known in zip(rows, self.is_known)]
+
+
+def signed_area(polygon: Array) -> float:
+    """Returns the area of (N, 2) points, which is positive if they run clockwise on the screen."""
+    y, x = polygon.T
+    return float(x @ np.roll(y, -1) - y @ np.roll(x, -1)) / 2
+
+
+def common_areas(convex: Array, polygons: Array) -> Array:
+    """Returns the area that each of the (R, N, 2) `polygons` shares with a convex one."""
+    edges = (np.roll(convex, -1, axis=0) - convex) * np.sign(signed_area(convex))
+    inward = edges[:, ::-1] * (1, -1)
+    cuts = np.column_stack([inward, -(inward * convex).sum(axis=1)])
+    return np.array([abs(signed_area(cut_polygon(polygon, cuts))) for polygon in polygons])
 
 
 def smallest_rectangle(points: Array) -> Array:

@@ -171,7 +171,7 @@ class Outlines(Field):
         return points @ self.matrix[row, :, :2].T + self.matrix[row, :, 2]
 
     def _seen(self, row: int, polygons: list[Array]) -> list[Array]:
-        cut = (_cut(polygon, self.cuts[row]) for polygon in polygons)
+        cut = (cut_polygon(polygon, self.cuts[row]) for polygon in polygons)
         return [self._moved(row, polygon) for polygon in cut if len(polygon) > 2]
 
     def _resampled(self, row: int, written: Patch, size: Size) -> Patch:
@@ -198,7 +198,7 @@ class Outlines(Field):
         return Patch(top, left, pixels)
 
 
-def _cut(polygon: Array, cuts: Array) -> Array:
+def cut_polygon(polygon: Array, cuts: Array) -> Array:
     """Keeps the part on the inner side of each line, as Sutherland and Hodgman do."""
     for cut in cuts[(polygon @ cuts[:, :2].T + cuts[:, 2] < 0).any(axis=0)]:
         depth = polygon @ cut[:2] + cut[2]

@@ -1,10 +1,11 @@
 """What the tasks share that give each box a shape: a mask, a turned box or keypoints."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL.Image import Image
 
 from chainer_det.data.dataset import Dataset, DetectionDataset
@@ -13,11 +14,14 @@ from chainer_det.errors import UserError
 from chainer_det.metrics.coco import LIMIT
 from chainer_det.metrics.shapes import Matched, Overlaps, class_ap, match_shapes
 from chainer_det.metrics.voc import mean_of_known
-from chainer_det.structures.boxes import Array
+from chainer_det.structures.boxes import Array, Size, box_areas, intersections
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Prediction, Record, Sample
 from chainer_det.tasks.base import Results, Scores, Table, Task, numbers, score_table
 from chainer_det.tasks.boxes import same_detections
+
+# For one detection and some true objects, gives the areas: in common, its own, and theirs.
+Areas = Callable[[int, Array], tuple[ArrayLike, float, ArrayLike]]
 
 
 class ShapeTask(Task):
@@ -120,6 +124,30 @@ class ShapeTask(Task):
                 for i, twins in enumerate(is_same)
             ]
         return float(np.mean(repeated)) if repeated else 0
+
+
+class RegionTask(ShapeTask):
+    """Its shapes cover a part of the image, and are compared by their IoU."""
+
+    @abc.abstractmethod
+    def areas(self, true: Any, found: Any, size: Size) -> Areas:
+        """Returns the function that measures the two fields' shapes, in an image of `size`."""
+
+    def overlaps(self, truth: Record, has_shape: Array, found: Instances) -> Overlaps:
+        """An object without a shape is compared by its box."""
+        of_shapes = self.areas(truth.fields[self.field], found.fields[self.field], truth.size)
+
+        def ious(row: int, rows: Array) -> Array:
+            box, true_bbox = found.bbox[row].astype(float), truth.bbox[rows].astype(float)
+            common, true_areas = intersections(true_bbox, box), box_areas(true_bbox)
+            area = np.full(len(rows), box_areas(box))
+            if (meets := has_shape[rows] & (common > 0)).any():
+                common[meets], area[meets], true_areas[meets] = of_shapes(row, rows[meets])
+            # The overlap with a crowd is the share of the detection that lies in it.
+            union = np.where(truth.crowd[rows], area, area + true_areas - common)
+            return np.divide(common, union, out=np.zeros(len(rows)), where=union > 0)
+
+        return ious
 
 
 class ShapeResults(Results):

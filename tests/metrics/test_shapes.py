@@ -1,18 +1,22 @@
-"""The scores of shapes against pycocotools."""
+"""The scores of shapes against pycocotools and Shapely."""
 
 import numpy as np
 import pytest
+import shapely
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from chainer_det.data.dataset import DetectionDataset
+from chainer_det.structures.affine import Affine, bounds_of, corners_of
 from chainer_det.structures.boxes import box_areas, to_xywh
+from chainer_det.structures.corners import Corners
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.keypoints import Keypoints
 from chainer_det.structures.samples import Prediction, Record
 from chainer_det.tasks.keypoints import KeypointSettings, KeypointTask
+from chainer_det.tasks.rotated_boxes import RotatedBoxes
 
 SIZE, N_IMAGES, N_TRUE, N_FOUND = (90, 120), 3, 7, 50
 seeds = given(st.integers(0, 1 << 30))
@@ -103,3 +107,43 @@ def test_keypoints_score_as_in_pycocotools(seed):
     expected = stats(evaluator(pairs, "keypoints", keys))
     assert 0 < expected[0] < 1
     assert ours(KeypointTask(KeypointSettings(names)), pairs) == pytest.approx(expected)
+
+
+def turned(bbox, angles):
+    centres = (bbox[:, :2] + bbox[:, 2:]) / 2
+    rows = zip(corners_of(bbox), angles, centres)
+    return np.array([Affine.rotation(a, centre).points(own) for own, a, centre in rows], "f")
+
+
+@settings(max_examples=6)
+@seeds
+def test_rotated_boxes_score_as_with_shapelys_overlaps(seed):
+    rng = np.random.default_rng(seed)
+
+    def shapes(bbox, twins):
+        angles = rng.choice([0, np.pi / 2, *rng.uniform(0, np.pi, 4)], N_TRUE)
+        noise = rng.normal(0, 3, (N_FOUND, 4)) * rng.integers(4, size=(N_FOUND, 1)).clip(0, 1)
+        found = turned(bbox[twins] + noise, angles[twins] + noise[:, 0] / 10)
+        # Corners may run either way round.
+        return {"corners": Corners(turned(bbox, angles)[:, ::-1])}, {"corners": Corners(found)}
+
+    def fitted(objects):
+        return objects.replace(bbox=bounds_of(objects.fields["corners"].points))
+
+    def keys(objects, row):
+        polygon = shapely.Polygon(objects.fields["corners"].points[row])
+        return {"bbox": to_xywh(objects.bbox)[row].tolist(), "polygon": polygon}
+
+    def ious(*group):
+        found = sorted(coco._dts[group], key=lambda entry: -entry["score"])
+        return np.array([[iou(own, true) for true in coco._gts[group]] for own in found])
+
+    def iou(found, true):
+        first, second = found["polygon"], true["polygon"]
+        return (first & second).area / (first if true["iscrowd"] else first | second).area
+
+    pairs = [(t.with_instances(fitted(t.instances)), fitted(f)) for t, f in scenes(rng, shapes)]
+    coco = evaluator(pairs, "bbox", keys)
+    coco.computeIoU = ious
+    expected = stats(coco)
+    assert 0 < expected[0] < 1 and ours(RotatedBoxes(), pairs) == pytest.approx(expected)

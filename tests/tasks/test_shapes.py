@@ -10,7 +10,7 @@ from PIL import Image
 from chainer_det import data, load_detector
 from chainer_det.data import Shapes
 from chainer_det.errors import UserError
-from chainer_det.structures.keypoints import Keypoints
+from chainer_det.structures.corners import Corners
 from tests import support
 from tests.support import SHAPE_TASKS, arrays, build, experiment, train, write
 
@@ -35,7 +35,10 @@ def detector(trained, monkeypatch):
 
 
 def assert_same_shapes(ours, theirs, size):
-    assert isinstance(ours, Keypoints)
+    if isinstance(ours, Corners):  # A box may start at any corner.
+        gaps = np.abs(ours.points[:, :, None] - theirs.points[:, None]).max(axis=3)
+        assert gaps.min(axis=2).max() < 0.02
+        return
     theirs, is_sure = theirs.named(ours.names), ours.visibility >= 0.5
     assert is_sure.any() and ((theirs.visibility > 0) == is_sure).all()
     np.testing.assert_allclose(theirs.points[is_sure], ours.points[is_sure], atol=0.01)
@@ -58,7 +61,8 @@ def test_a_written_dataset_reads_back(detector, cli, kind):
 
     # A run of boxes on that data names the task that would learn it.
     said = cli("check", "exp.yaml", "task=null", *QUIET, f"data={{train: {kind}, valid: null}}")
-    assert f"task={task.name}" in said.all
+    is_polygon = task.name == "rotated_boxes" and kind != "yolo"
+    assert is_polygon or f"task={task.name}" in said.all
 
 
 def test_a_format_without_shapes_says_so(detector, cli):
@@ -68,7 +72,7 @@ def test_a_format_without_shapes_says_so(detector, cli):
 
 
 def test_results_can_be_empty_indexed_tiled_and_drawn(detector):
-    name = {"keypoints": "keypoints"}[detector.tasks[1].name]
+    name = detector.tasks[1].name.replace("rotated_boxes", "corners")
     result = detector.detect("a.png", threshold=0)
     shapes = np.asarray(getattr(result, name))
     assert len(shapes) == len(result) and len(json.loads(json.dumps(result.to_rows()))) > 2
@@ -122,6 +126,15 @@ def test_what_cannot_be_learned_is_refused(task):
     write("mine.py", "def keep():\n    return lambda example: example\n")
     with pytest.raises(UserError, match="are lost in data"):
         train("run", *QUIET, "data.augment=[{type: mine.py:keep}]")
+
+
+def test_upright_boxes_are_not_taken_for_rotated_ones():
+    experiment("rotated_boxes")
+    support.blank_image("voc/a.png")
+    box = "<bndbox><xmin>5</xmin><ymin>5</ymin><xmax>30</xmax><ymax>40</ymax></bndbox>"
+    write("voc/a.xml", f"<annotation><object><name>car</name>{box}</object></annotation>")
+    with pytest.raises(UserError, match="needs rotated boxes"):
+        build(*QUIET, "data.train={type: VOC, root: voc}", "data.valid=null", "out=run")
 
 
 def test_keypoints_of_unknown_sides_are_not_flipped_and_other_points_are_refused(cli):

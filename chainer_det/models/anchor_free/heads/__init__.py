@@ -5,12 +5,17 @@ from typing import Any
 
 from chainer_det.models.anchor_free.heads.base import Features, ShapeHead
 from chainer_det.models.anchor_free.heads.keypoints import KeypointHead
+from chainer_det.models.anchor_free.heads.rotated_boxes import RotatedBoxHead
 from chainer_det.tasks.keypoints import KeypointSettings, KeypointTask
+from chainer_det.tasks.rotated_boxes import RotatedBoxes
 
-TASKS = (KeypointTask,)
+# Data that suits several is told of the first.
+TASKS = (KeypointTask, RotatedBoxes)
 
 
 def head_for(task: str, features: Features, keypoints: Mapping[str, Any]) -> ShapeHead:
     if task == KeypointTask.name:
         return KeypointHead(KeypointTask(KeypointSettings(**keypoints)), features)
+    if task == RotatedBoxes.name:
+        return RotatedBoxHead(features)
     raise ValueError(f"there is no head for the task {task!r}")

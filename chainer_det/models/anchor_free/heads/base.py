@@ -117,7 +117,7 @@ class ShapeHead(chainer.Chain):
         return ShapeTargets._make([*self.device.send(arrays), float(arrays[1].sum())])
 
     def loss(self, targets: ShapeTargets, codes: Variable, *shared: Variable) -> Term:
-        chosen = codes.reshape(-1, codes.shape[2])[targets.cells]
+        chosen = F.embed_id(targets.cells, codes.reshape(-1, codes.shape[2]))
         errors = self.errors(chosen, targets, *shared)
         return Term(F.sum(errors * targets.weight), targets.total_weight)
 

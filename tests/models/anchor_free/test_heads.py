@@ -1,0 +1,60 @@
+"""A head that predicts what it is taught gives back the shape, in NumPy and in ONNX."""
+
+import numpy as np
+import onnxruntime
+import shapely
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chainer_det.models.anchor_free.network import AnchorFree
+from chainer_det.models.backbones.tiny import Tiny
+from chainer_det.onnx.graph import Graph, Value
+from chainer_det.structures.affine import Affine, bounds_of, corners_of
+from chainer_det.structures.corners import Corners
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.keypoints import Keypoints
+from chainer_det.structures.samples import Sample
+
+SIZE, ZOOM, LABEL = (96, 128), np.ones(2), np.zeros(1, np.int32)
+IMAGE = np.zeros((*SIZE, 3), np.uint8)
+
+
+def head_for(task, **settings):
+    return AnchorFree(1, Tiny(2), channels=4, depth=1, task=task, **settings).shapes
+
+
+def in_onnx(head, shape):
+    """Returns a function of boxes and codes."""
+    g, inputs = Graph(), {"bbox": ["n", 4], "codes": ["n", head.codes.out_channels]}
+    given = [*(Value(g, name) for name in inputs), *map(g.constant, np.float32([SIZE, ZOOM]))]
+    model = g.model(inputs, {"shapes": (head.decode_in_onnx(g, *given), np.float32, shape)})
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return lambda *arrays: session.run(None, dict(zip(inputs, arrays)))[0]
+
+
+ROTATED = head_for("rotated_boxes")
+ROTATED_IN_ONNX = in_onnx(ROTATED, ["n", 4, 2])
+sides = st.sampled_from([4, 20, 21, 60])
+
+
+@given(sides, sides, st.integers(-24, 24), st.integers(4, 60), st.integers(0, 3), st.booleans())
+def test_a_rotated_box_of_any_angle_and_order_comes_back(height, width, turn, x, first, mirrors):
+    box = np.float32([[40 - height / 2, x - width / 2, 40 + height / 2, x + width / 2]])
+    points = Affine.rotation(turn * np.pi / 24, (40, x)).points(corners_of(box)).astype("f")
+    points = np.roll(points, first, axis=1)[:, :: -1 if mirrors else 1]
+    objects = Instances(bounds_of(points), LABEL, corners=Corners(points)).clipped(SIZE)
+    codes = ROTATED.encode(Sample(IMAGE, objects))
+    ours = ROTATED.decode(objects.bbox, codes, SIZE, ZOOM).points
+    for (found,) in (ours, ROTATED_IN_ONNX(objects.bbox, codes)):
+        assert shapely.Polygon(found).hausdorff_distance(shapely.Polygon(points[0])) < 0.02
+
+
+def test_keypoints_come_back_in_the_models_order():
+    head = head_for("keypoints", keypoints={"names": ["tail", "fin", "head"]})
+    true = Keypoints(np.float32([[[12, 30], [45, 70]]]), np.int8([[2, 1]]), ("head", "tail"), None)
+    objects = Instances(np.float32([[10, 20, 40, 80]]), LABEL, keypoints=true)
+    rows = head.encode(Sample(IMAGE, Instances.concat([objects, objects.without("keypoints")])))
+    assert np.isnan(rows[1]).all() and rows[0, 2::3].tolist() == [1, 0, 1]
+    ours = head.decode(objects.bbox, rows[:1], SIZE, ZOOM).points
+    for found in (ours, in_onnx(head, ["n", 3, 3])(objects.bbox, rows[:1])):
+        np.testing.assert_allclose(found[0, [2, 0], :2], true.points[0], atol=1e-3)
