@@ -43,7 +43,7 @@ from chainer_det.training.update.updater import Precision
 DatasetNode = Annotated[object, InSlot("dataset")]
 Length = tuple[Positive, Literal["iteration", "epoch", "minute", "hour"]]
 Model = Annotated[object, InSlot("model")]
-TaskName = Literal["boxes", "rotated_boxes", "keypoints"]
+TaskName = Literal["boxes", "instance_masks", "rotated_boxes", "keypoints"]
 
 
 @dataclass(frozen=True)

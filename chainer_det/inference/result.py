@@ -12,8 +12,10 @@ from PIL import Image
 from chainer_det.data.video import Frame
 from chainer_det.drawing.boxes import encode_picture
 from chainer_det.errors import UserError, suggest
-from chainer_det.structures.boxes import Array
+from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.instances import Index, Instances
+from chainer_det.structures.outlines import Outlines
+from chainer_det.structures.run_lengths import Patch
 from chainer_det.structures.samples import Prediction
 from chainer_det.tasks.base import Task, draw
 from chainer_det.tasks.boxes import BOXES
@@ -21,6 +23,33 @@ from chainer_det.tasks.boxes import BOXES
 Classes = str | Iterable[str] | None  # One name, several, or None for all.
 
 _MAX_SHOWN_SIDE = 1280  # A notebook stores each picture that it shows.
+
+
+class ObjectMasks:
+    """Acts as an (N, H, W) array of bool, but draws an object's mask only when it is asked for."""
+
+    def __init__(self, outlines: Outlines, size: Size) -> None:
+        self._outlines, self._size, self.shape = outlines, size, (len(outlines), *size)
+
+    def __len__(self) -> int:
+        return len(self._outlines)
+
+    def __getitem__(self, index: int | Index) -> "Array | ObjectMasks":
+        if np.ndim(rows := np.arange(len(self))[index]):
+            return ObjectMasks(self._outlines[rows], self._size)
+        mask = np.zeros(self._size, bool)
+        self.patch(int(rows)).paint(mask, True)
+        return mask
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        masks = np.zeros(self.shape, dtype or bool)
+        for row, mask in enumerate(masks):
+            self.patch(row).paint(mask, True)
+        return masks
+
+    def patch(self, row: int) -> Patch:
+        """Returns only an object's part of the image: `top`, `left` and `pixels`."""
+        return self._outlines.patch(row, self._size)
 
 
 class DetectionResult:
@@ -33,6 +62,7 @@ class DetectionResult:
     labels: Array
     scores: Array
     mask: Array | None = None  # (H, W): 0 for the background, and else a label plus 1.
+    instance_masks: ObjectMasks | None = None
     corners: Array | None = None  # (N, 4, 2): x and y of each rotated box, clockwise.
     keypoints: Array | None = None  # (N, K, 3): x, y and confidence, for `keypoint_names`.
 
@@ -49,6 +79,8 @@ class DetectionResult:
         self.label_names, self.threshold = label_names, threshold
         for task in dict.fromkeys([BOXES, *tasks]):
             vars(self).update(task.arrays(prediction))
+        if (outlines := self.instances.fields.get("outlines")) is not None:
+            self.instance_masks = ObjectMasks(outlines, (self.image.shape[0], self.image.shape[1]))
         self.names = [label_names[label] for label in self.labels]
         self.track_ids: Array | None = self.instances.fields.get("track_id")
 
@@ -112,7 +144,10 @@ class DetectionResult:
         further = self.instances.without("score", "track_id").fields
         data: dict[str, Any] = {k: v for k, v in further.items() if isinstance(v, np.ndarray)}
         data["class_name"] = np.array(self.names, str)
-        return Detections(self.xyxy, None, self.scores, self.labels, self.track_ids, data)
+        if self.corners is not None:
+            data["xyxyxyxy"] = self.corners
+        masks = None if self.instance_masks is None else np.asarray(self.instance_masks)
+        return Detections(self.xyxy, masks, self.scores, self.labels, self.track_ids, data)
 
     def draw(self) -> Image.Image:
         """Returns the image at its own size, with what was found drawn on it."""

@@ -41,7 +41,13 @@ class ScoredRun:
             names = boxes.dataset.label_names
             for truth, objects in zip(boxes.truths, boxes.detections):
                 yield from result_rows(
-                    truth.id, truth.file, self.tasks, Prediction(objects), names, self.category_ids
+                    truth.id,
+                    truth.file,
+                    self.tasks,
+                    Prediction(objects),
+                    names,
+                    self.category_ids,
+                    truth.size,
                 )
 
     def describe_facts(self) -> list[str]:

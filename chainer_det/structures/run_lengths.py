@@ -70,6 +70,16 @@ class Patch(NamedTuple):
         height, width = self.pixels.shape
         return self.top, self.left, self.top + height, self.left + width
 
+    @property
+    def area(self) -> int:
+        return int(np.count_nonzero(self.pixels))
+
+    def common_area(self, other: "Patch") -> int:
+        top, left = np.maximum(self.box[:2], other.box[:2])
+        height, width = (np.minimum(self.box[2:], other.box[2:]) - (top, left)).clip(0)
+        ours, theirs = (p.pixels[top - p.top :, left - p.left :] for p in (self, other))
+        return int(np.count_nonzero(ours[:height, :width] & theirs[:height, :width]))
+
     def paint(self, canvas: Array, value: int) -> None:
         """Sets the covered pixels of `canvas`, which must hold the whole patch."""
         top, left, bottom, right = self.box

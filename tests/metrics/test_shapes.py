@@ -1,6 +1,7 @@
 """The scores of shapes against pycocotools and Shapely."""
 
 import numpy as np
+import pycocotools.mask
 import pytest
 import shapely
 from hypothesis import given, settings
@@ -14,7 +15,10 @@ from chainer_det.structures.boxes import box_areas, to_xywh
 from chainer_det.structures.corners import Corners
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.keypoints import Keypoints
+from chainer_det.structures.outlines import Outlines
+from chainer_det.structures.run_lengths import Patch
 from chainer_det.structures.samples import Prediction, Record
+from chainer_det.tasks.instance_masks import InstanceMasks
 from chainer_det.tasks.keypoints import KeypointSettings, KeypointTask
 from chainer_det.tasks.rotated_boxes import RotatedBoxes
 
@@ -107,6 +111,32 @@ def test_keypoints_score_as_in_pycocotools(seed):
     expected = stats(evaluator(pairs, "keypoints", keys))
     assert 0 < expected[0] < 1
     assert ours(KeypointTask(KeypointSettings(names)), pairs) == pytest.approx(expected)
+
+
+@settings(max_examples=6)
+@seeds
+def test_masks_score_as_in_pycocotools(seed):
+    rng, written = np.random.default_rng(seed), []
+
+    def shapes(bbox, twins):
+        """The labels are polygons, and the predictions are pixels."""
+        polygons = [[own[:, ::-1].ravel().tolist()] for own in corners_of(bbox)[:, :3].round(1)]
+        masks = [pycocotools.mask.frPyObjects(polygons[i], *SIZE)[0] for i in twins]
+        masks = pycocotools.mask.decode(masks).transpose(2, 0, 1)
+        masks = [np.roll(mask, rng.integers(-2, 3, 2), (0, 1)) for mask in masks]
+        first = len(written)
+        written.extend(polygons + [pycocotools.mask.encode(np.asfortranarray(m)) for m in masks])
+        found = Outlines.of(Patch(0, 0, mask > 0).run_lengths() for mask in masks)
+        true_rows, found_rows = np.split(np.arange(first, len(written)), [N_TRUE])
+        true = {"outlines": Outlines.of(polygons), "row": true_rows}
+        return true, {"outlines": found, "row": found_rows}
+
+    def keys(objects, row):
+        return {"segmentation": written[objects.fields["row"][row]]}
+
+    pairs = list(scenes(rng, shapes))
+    expected = stats(evaluator(pairs, "segm", keys))
+    assert 0 < expected[0] < 1 and ours(InstanceMasks(), pairs) == pytest.approx(expected)
 
 
 def turned(bbox, angles):

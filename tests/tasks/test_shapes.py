@@ -4,13 +4,18 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
+import pycocotools.mask
 import pytest
 from PIL import Image
 
 from chainer_det import data, load_detector
 from chainer_det.data import Shapes
 from chainer_det.errors import UserError
+from chainer_det.inference.onnx_model import build_onnx
+from chainer_det.inference.result import ObjectMasks
 from chainer_det.structures.corners import Corners
+from chainer_det.structures.outlines import Outlines
 from tests import support
 from tests.support import SHAPE_TASKS, arrays, build, experiment, train, write
 
@@ -35,6 +40,10 @@ def detector(trained, monkeypatch):
 
 
 def assert_same_shapes(ours, theirs, size):
+    if isinstance(ours, Outlines):
+        first, second = (np.asarray(ObjectMasks(own, size)) for own in (ours, theirs))
+        assert first.any(axis=(1, 2)).all() and (first == second).all()
+        return
     if isinstance(ours, Corners):  # A box may start at any corner.
         gaps = np.abs(ours.points[:, :, None] - theirs.points[:, None]).max(axis=3)
         assert gaps.min(axis=2).max() < 0.02
@@ -58,6 +67,11 @@ def test_a_written_dataset_reads_back(detector, cli, kind):
     record = dataset.record(0)
     assert len(record.bbox) == len(found) > 2
     assert_same_shapes(found.fields[task.field], record.fields[task.field], (80, 96))
+
+    if task.field == "outlines":
+        rows = json.loads(Path(kind, "detections.json").read_text())
+        decoded = pycocotools.mask.decode([row["segmentation"] for row in rows])
+        assert (decoded.transpose(2, 0, 1) == ObjectMasks(found.fields["outlines"], (80, 96))).all()
 
     # A run of boxes on that data names the task that would learn it.
     said = cli("check", "exp.yaml", "task=null", *QUIET, f"data={{train: {kind}, valid: null}}")
@@ -92,6 +106,13 @@ def test_the_report_has_its_scores_and_shapes(detector, cli):
     table = support.table_after(task.name.replace("_", " ").capitalize(), "run/report.html")
     assert table[-1][-1] == f"{scores[task.main_score]:.3f}"
     assert '<path d="M' in Path("run/report.html").read_text().split('id="worst"')[1]
+
+
+def test_an_export_may_find_nothing(detector):
+    detector.model.score_thresh = 1
+    session = onnxruntime.InferenceSession(build_onnx(detector.model).SerializeToString())
+    outputs = session.run(None, {"image": np.zeros((3, 50, 70), np.float32)})
+    assert list(map(len, outputs)) == [0] * 4
 
 
 def test_its_weights_say_their_task_to_a_config_without_it(detector):

@@ -71,7 +71,7 @@ def _shape_keys(shape: Shape, size: Size) -> dict[str, Any]:
     """A turned box is written as a polygon, which every tool reads."""
     if shape.outline is not None:
         patch = shape.outline.patch(0, size)
-        return {"segmentation": patch.for_coco(size), "area": int(patch.pixels.sum())}
+        return {"segmentation": patch.for_coco(size), "area": patch.area}
     if shape.corners:
         area = round(cv2.contourArea(np.array(shape.corners, np.float32)), 3)
         return {"segmentation": [list(itertools.chain(*shape.corners))], "area": area}

@@ -11,6 +11,7 @@ from chainer_det.errors import RunError
 from chainer_det.inference.result import DetectionResult, further_fields
 from chainer_det.inference.sinks.base import Sink
 from chainer_det.outputs import Outputs
+from chainer_det.structures.boxes import Size
 from chainer_det.structures.samples import Prediction
 from chainer_det.tasks.base import Task, rows
 
@@ -28,13 +29,20 @@ def result_rows(
     found: Prediction,
     label_names: Sequence[str],
     category_ids: Mapping[str, int | str],
+    size: Size | None = None,
 ) -> list[dict[str, object]]:
     """Returns the rows of one image: its tasks' columns, and any further field of its objects.
 
     Category ids are the annotation file's if it has one for every class, and else the labels.
+    With the image's `size`, masks are written as COCO's `segmentation`.
     """
     complete = all(name in category_ids for name in label_names)
-    further, results = further_fields(found.instances), []
+    objects, masks, results = found.instances, {}, []
+    if size and (outlines := objects.fields.get("outlines")):
+        patches = (outlines.patch(row, size) for row in range(len(objects)))
+        masks["segmentation"] = [patch.for_coco(size) for patch in patches]
+        objects = objects.without("outlines")
+    further = further_fields(objects) | masks
     for i, row in enumerate(rows(tasks, found)):
         name = label_names[label := row.pop("label")]
         category = {"category_id": category_ids[name] if complete else label, "category_name": name}
@@ -58,9 +66,9 @@ class DetectionsFile(Sink):
             self._writer.finish()
 
     def add(self, result: DetectionResult) -> None:
-        names, ids = result.label_names, self._category_ids
+        names, ids, size = result.label_names, self._category_ids, result.image.shape[:2]
         own = result_rows(
-            self._image_id, result.source, result.tasks, result.prediction, names, ids
+            self._image_id, result.source, result.tasks, result.prediction, names, ids, size
         )
         when = {"frame": result.frame, "time": result.time and round(result.time, 6)}
         self._writer.add(row | {k: v for k, v in when.items() if v is not None} for row in own)

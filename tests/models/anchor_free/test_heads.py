@@ -3,9 +3,13 @@
 import numpy as np
 import onnxruntime
 import shapely
+from chainer import Variable
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chainer_det.inference.result import ObjectMasks
+from chainer_det.models.anchor_free.heads.base import ShapeTargets
+from chainer_det.models.anchor_free.heads.instance_masks import N_MAPS
 from chainer_det.models.anchor_free.network import AnchorFree
 from chainer_det.models.backbones.tiny import Tiny
 from chainer_det.onnx.graph import Graph, Value
@@ -13,6 +17,8 @@ from chainer_det.structures.affine import Affine, bounds_of, corners_of
 from chainer_det.structures.corners import Corners
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.keypoints import Keypoints
+from chainer_det.structures.outlines import Outlines
+from chainer_det.structures.run_lengths import Patch
 from chainer_det.structures.samples import Sample
 
 SIZE, ZOOM, LABEL = (96, 128), np.ones(2), np.zeros(1, np.int32)
@@ -58,3 +64,24 @@ def test_keypoints_come_back_in_the_models_order():
     ours = head.decode(objects.bbox, rows[:1], SIZE, ZOOM).points
     for found in (ours, in_onnx(head, ["n", 3, 3])(objects.bbox, rows[:1])):
         np.testing.assert_allclose(found[0, [2, 0], :2], true.points[0], atol=1e-3)
+
+
+def test_a_mask_is_learned_and_decoded_where_the_maps_show_it():
+    """A map that is the object's own mask must have the least loss, and give that mask back."""
+    head, mask = head_for("instance_masks"), np.zeros(SIZE, bool)
+    mask[20:60, 40:128], mask[30:44, 60:100] = True, False
+    outlines = Outlines.of([Patch(0, 0, mask).run_lengths()])
+    objects = Instances(np.float32([[20, 40, 60, 128]]), LABEL, outlines=outlines)
+    maps, codes = np.zeros((1, N_MAPS, 48, 64), "f"), np.zeros((1, head.codes.out_channels), "f")
+    maps[0, 3], codes[0, 3] = np.where(mask[::2, ::2], 1, -1), 4
+    wanted = head.encode(Sample(IMAGE, objects))
+    losses = {}
+    for shift in [(0, 0), (0.7, 0), (-0.7, 0), (0, 0.7), (0, -0.7)]:
+        targets = ShapeTargets(None, None, wanted, objects.bbox + np.float32(shift * 2), LABEL, 1)
+        losses[shift] = head.errors(Variable(codes[None]), targets, Variable(maps)).item()
+    assert min(losses, key=losses.get) == (0, 0)
+
+    for zoom in (1, 10):  # The larger mask is stored smaller than it is.
+        size = (SIZE[0] * zoom, SIZE[1] * zoom)
+        found = head.decode(objects.bbox * zoom, codes, size, ZOOM / zoom, maps[0])
+        assert np.mean(ObjectMasks(found, size)[0][zoom // 2 :: zoom, ::zoom] != mask) < 0.002
