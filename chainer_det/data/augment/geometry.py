@@ -42,6 +42,25 @@ class RandomRotate90(Augmentation):
             scene.flip(0)
 
 
+class RandomRotate(Augmentation):
+    """Turns the image about its centre, by up to `max_degrees` either way.
+
+    An outline or a rotated box gives its object a tight box again. Any other box grows.
+    """
+
+    def __init__(
+        self,
+        max_degrees: Annotated[float, Range("between 0 and 180", 0, 180)] = 180,
+        probability: Share = 1,
+        fill: tuple[Level, Level, Level] = IMAGENET_MEAN,
+    ) -> None:
+        self.max_degrees, self.probability, self.fill = max_degrees, probability, fill
+
+    def apply(self, scene: Scene, rng: np.random.Generator) -> None:
+        if rng.random() < self.probability:
+            scene.rotate(np.radians(rng.uniform(-self.max_degrees, self.max_degrees)), self.fill)
+
+
 class ScaleJitter(Augmentation):
     """Zooms in or out, around a random point. Objects grow by `min_scale` to `max_scale`."""
 

@@ -92,6 +92,20 @@ class Scene:
         self.size, self._offset = (self.size[1], self.size[0]), self._offset[::-1].copy()
         self._flipped.reverse()
 
+    def rotate(self, radians: float, fill: Sequence[float]) -> None:
+        """Turns the canvas clockwise about its centre. Objects whose centre leaves it go."""
+        sample, (height, width) = self.render(self.size), self.size
+        # OpenCV counts from the centres of pixels, and puts x first.
+        turn = Affine.rotation(radians, ((height - 1) / 2, (width - 1) / 2))
+        matrix = turn.matrix[::-1, [1, 0, 2]]
+        image = cv2.warpAffine(sample.image, matrix, (width, height), borderValue=tuple(fill))
+        if (mask := sample.class_mask) is not None:
+            nearest = cv2.INTER_NEAREST
+            mask = cv2.warpAffine(mask, matrix, (width, height), flags=nearest, borderValue=VOID)
+        objects = sample.instances.transformed(Affine.rotation(radians, (height / 2, width / 2)))
+        self.replace_with(Sample(image, objects, mask, sample.image_labels))
+        self.crop(0, 0, height, width)
+
     def pad(self, size: Size, offset: Pair, fill: Sequence[float]) -> None:
         """Put the canvas at `offset` on a larger one. The mask is void there."""
         if self._fill is not None:
