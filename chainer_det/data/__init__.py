@@ -3,6 +3,7 @@
 from chainer_det.data.formats.coco import COCO
 from chainer_det.data.formats.cvat import CVAT
 from chainer_det.data.formats.deepfashion import DeepFashion
+from chainer_det.data.formats.dota import DOTA
 from chainer_det.data.formats.epic_kitchens import EpicKitchens
 from chainer_det.data.formats.labelme import LabelMe
 from chainer_det.data.formats.table import CSV
@@ -16,6 +17,7 @@ __all__ = [
     "COCO",
     "CSV",
     "CVAT",
+    "DOTA",
     "VOC",
     "YOLO",
     "DeepFashion",

@@ -43,7 +43,10 @@ _SIGNS = {
         "LabelMe": r'(?s)\A\s*\{.*?"(shapes|imagePath|imageData)"\s*:',
     },
     ".xml": {"VOC": rf"(?i){_XML_ROOT}annotation\b", "CVAT": rf"{_XML_ROOT}annotations\b"},
-    ".txt": {"YOLO": r"\A(?:\s|#.*)*+(\Z|[\d.]+([ \t]+[-+\d.,eE]+){4})"},
+    ".txt": {
+        "DOTA": r"\A(?:\s|\w+:.*)*+([-\d.]+[ \t]+){8}[^\W\d]",
+        "YOLO": r"\A(?:\s|#.*)*+(\Z|[\d.]+([ \t]+[-+\d.,eE]+){4})",
+    },
     ".yaml": _YAML_SIGNS,
     ".yml": _YAML_SIGNS,
     ".data": {YOLO_DESCRIPTION: r"(?mi)^[ \t]*(names|classes)\s*="},

@@ -22,7 +22,7 @@ from chainer_det.data.discovery.folders import (
     split_in,
 )
 from chainer_det.data.discovery.layouts import Node, file_export, root_of, split_of
-from chainer_det.data.formats import coco, cvat, table, voc, yolo
+from chainer_det.data.formats import coco, cvat, dota, table, voc, yolo
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     files_under,
@@ -160,6 +160,9 @@ class Inventory:
         files = []
         if node["type"] == "VOC":
             files = voc.xml_files(node["root"], node.get("split"), node.get("encoding"))
+        elif node["type"] == "DOTA":
+            folder, names = dota.label_files(node["root"])
+            files = [f"{folder}/{name}" for name in names]
         elif node["type"] == "LabelMe":
             files = [f"{node['root']}/{name}" for name in files_under(node["root"], (".json",))]
         return dict.fromkeys(map(self.real, files))
@@ -183,7 +186,7 @@ class Inventory:
                 return self.images_of([self.node_for(file, kind)])
             except UserError:
                 return {file}
-        if kind == "YOLO":
+        if kind in ("YOLO", "DOTA"):
             return set(filter(None, [self.image_for(file)]))
         return set(filter(None, [self._image_of(file)])) if kind in ("VOC", "LabelMe") else set()
 

@@ -42,9 +42,18 @@ Node = dict[str, str]
 Export = dict[str, list[Node]]  # By split.
 
 WHOLE = "whole"  # The only split of an export that is not divided.
-ANNOTATION_FOLDERS = ("annotations", "annotation", "xml", "xmls", "labels", "ann", "json")
+ANNOTATION_FOLDERS = (
+    "annotations",
+    "annotation",
+    "xml",
+    "xmls",
+    "labels",
+    "ann",
+    "json",
+    "labeltxt",
+)
 _FILE_FORMATS = {".json": "COCO", ".xml": "CVAT", **dict.fromkeys(TABLES, "CSV")}
-FOLDER_FORMATS = ("VOC", "LabelMe")  # These have a file for each image.
+FOLDER_FORMATS = ("VOC", "LabelMe", "DOTA")  # These have a file for each image.
 
 logger = logging.getLogger(__package__)
 

@@ -40,6 +40,7 @@ from chainer_det.data.formats.parsing.numbers import (
 )
 from chainer_det.data.formats.parsing.xml_tree import Element, read_xml
 from chainer_det.data.masks.label_images import VOC_FOLDER
+from chainer_det.data.masks.object_images import OBJECT_FOLDER, with_object_masks
 from chainer_det.data.names import Placeholders
 from chainer_det.data.scan_cache import remembered
 from chainer_det.data.validation.cleaning import SIZE_ZERO
@@ -86,6 +87,8 @@ class VOC(AnnotatedImages):
             (encoding, image_folder.files, fields),
             lambda: _read_all(xml_folder, names, split_list, image_folder, encoding, fields),
         )
+        if objects := child(root, OBJECT_FOLDER):
+            annotations = with_object_masks(annotations, objects)
         if placeholders == "drop":
             annotations = annotations.without_placeholders()
         super().__init__(annotations, **options)

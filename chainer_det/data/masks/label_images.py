@@ -29,7 +29,7 @@ from chainer_det.structures.samples import VOID
 MaskClasses = Sequence[str | None] | Mapping[int | str, str | None]
 
 VOC_FOLDER = "SegmentationClass"
-_VOID_VALUE, _VOID_COLOUR = 255, 0xE0E0C0  # VOC's.
+VOID_VALUE, VOID_COLOUR = 255, 0xE0E0C0  # VOC's.
 _N_COMPARED = 200  # Masks that are laid over their boxes, to advise on their classes.
 
 
@@ -43,7 +43,7 @@ class LabelImages:
         self, folder: str | Path, annotations: Annotations, classes: MaskClasses | None
     ) -> None:
         self.folder, self._annotations = require_folder(folder), annotations
-        self._files = _matching_files(ImageFolder(self.folder), annotations)
+        self._files = matching_files(ImageFolder(self.folder), annotations)
         if not any(self._files):
             stem = Path(annotations.file(0)).stem
             raise UserError(f"{self.folder}: no image has a mask here, such as {stem}.png")
@@ -58,8 +58,8 @@ class LabelImages:
             )
         by_value = _as_table(classes)
         self._knows_colours = bool(by_colour)
-        self._by_value = _mask_values({0: "", _VOID_VALUE: None} | by_value, annotations)
-        self._by_colour = _mask_values({0: "", _VOID_COLOUR: None} | by_colour, annotations)
+        self._by_value = _mask_values({0: "", VOID_VALUE: None} | by_value, annotations)
+        self._by_colour = _mask_values({0: "", VOID_COLOUR: None} | by_colour, annotations)
 
     def mask(self, image: int, size: Size) -> Array | None:
         if not self._files[image]:
@@ -113,7 +113,7 @@ def _counts(values: Array) -> dict[int, int]:
     return dict(zip(*(column.tolist() for column in np.unique(values, return_counts=True))))
 
 
-def _matching_files(folder: ImageFolder, annotations: Annotations) -> Array:
+def matching_files(folder: ImageFolder, annotations: Annotations) -> Array:
     """Returns each image's mask, or an empty name."""
     images = [annotations.file(i) for i in range(len(annotations.files))]
     root, files = os.path.commonpath(list(map(os.path.dirname, images))), []
