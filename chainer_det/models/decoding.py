@@ -4,8 +4,11 @@ import numpy as np
 from chainercv.utils import non_maximum_suppression
 
 from chainer_det.kernels.cpu.boxes import vote
-from chainer_det.structures.boxes import MAX_LOG_SCALE, Array
+from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, paired_ious
 from chainer_det.structures.instances import Column, Instances
+
+# Long objects that lie diagonally side by side have upright boxes that overlap by up to this IoU.
+NEIGHBOURS_IOU = 0.7
 
 
 def encode(anchors: Array, bbox: Array) -> Array:
@@ -71,3 +74,22 @@ def select_detections(
     found = Instances(kept, labels, score=kept_scores, row=rows).best(limit)
     rows = found.fields["row"]
     return found.without("row").replace(**{name: field[rows] for name, field in fields.items()})
+
+
+def without_rotated_repeats(found: Instances, nms_thresh: float) -> Instances:
+    """Finishes the suppression of rotated boxes, whose upright ones went by `NEIGHBOURS_IOU`.
+
+    A detection goes if a better one of its class overlaps it by more than `nms_thresh`, and also
+    holds its centre. A neighbour's centre lies outside.
+    """
+    points, keep = found.fields["corners"].points, np.ones(len(found), bool)
+    centres, sides = points.mean(axis=1), points[:, [1, 3]] - points[:, :1]
+    order = np.argsort(-found.score, kind="stable")
+    for label in np.unique(found.label):
+        rows = order[found.label[order] == label]
+        bbox = found.bbox[rows]
+        for place, row in enumerate(rows.tolist()):
+            better = rows[:place][paired_ious(bbox[:place], bbox[place]) > nms_thresh]
+            reach = np.abs((sides[better] * (centres[row] - centres[better])[:, None]).sum(axis=2))
+            keep[row] = not (2 * reach < np.square(sides[better]).sum(axis=2)).all(axis=1).any()
+    return found[keep]

@@ -11,6 +11,7 @@ import numpy as np
 
 from chainer_det.data.tiles import Tiles
 from chainer_det.kernels.cpu.boxes import suppress
+from chainer_det.models.decoding import NEIGHBOURS_IOU, without_rotated_repeats
 from chainer_det.models.detector_model import Predictor, thresholds_of, with_threshold
 from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size, box_areas, intersections, paired_ious
@@ -80,11 +81,12 @@ class TiledPredictor:
 
 def _suppressed(found: Instances) -> Instances:
     found = found.by_score()
-    keep = np.zeros(len(found), bool)
+    keep, is_rotated = np.zeros(len(found), bool), "corners" in found.fields
+    thresh = NEIGHBOURS_IOU if is_rotated else _SAME_OBJECT_IOU
     for label in np.unique(found.label):
         rows = np.flatnonzero(found.label == label)
-        keep[rows[suppress(found.bbox[rows].astype(np.float32), _SAME_OBJECT_IOU)]] = True
-    return found[keep]
+        keep[rows[suppress(found.bbox[rows].astype(np.float32), thresh)]] = True
+    return without_rotated_repeats(found[keep], _SAME_OBJECT_IOU) if is_rotated else found[keep]
 
 
 def _least_with_a_say(score: float, lowest: float) -> float:

@@ -95,6 +95,25 @@ def select_detections(
     return [found, label, score, *(field[g.GatherND(order, kept[best])] for field in fields)]
 
 
+def without_rotated_repeats(g: Graph, found: Sequence[Value], nms_thresh: float) -> Value:
+    """Returns the positions to keep. `found` is boxes, labels, scores and corners, best first."""
+    bbox, label, _, points = found
+    # A spare row, since a product of no rows fails.
+    bbox, label = g.Concat(bbox, [[0.0] * 4], axis=0), g.Concat(label, [-1], axis=0)
+    points = g.Concat(points, [[[0.0] * 2] * 4], axis=0)
+    centres = g.ReduceMean(points, axes=[1], keepdims=0)
+    sides = g.Gather(points, [1, 3], axis=1) - g.Gather(points, [0], axis=1)
+    # In these matrices, a row is the better detection, and a column the one that may go.
+    gaps = g.Transpose(centres).expand(0) - centres.expand(2)
+    outside = g.Abs(g.MatMul(sides, gaps)) * 2.0 - g.ReduceSum(sides * sides, [2])
+    holds = g.Less(g.ReduceMax(outside, axes=[1], keepdims=0), 0.0)
+    overlaps = g.Greater(_ious(g, bbox.expand(1), bbox.expand(0)), float(nms_thresh))
+    places = g.Range(0, g.Shape(bbox)[0], 1)
+    rivals = g.And(g.Equal(label.expand(1), label), g.Less(places.expand(1), places))
+    goes = g.And(g.And(holds, overlaps), rivals).astype(np.float32)
+    return g.Slice(g.Less(g.ReduceMax(goes, axes=[0], keepdims=0), 0.5), [0], [-1]).positions()
+
+
 def reaching_threshold(g: Graph, score: Value, score_thresh: float) -> Value:
     """Returns the positions of the scores that are `score_thresh` or more."""
     return g.GreaterOrEqual(score, g.constant([float(score_thresh)], SCORE_THRESH)).positions()

@@ -36,7 +36,7 @@ def trained(request, tmp_path_factory):
 @pytest.fixture
 def detector(trained, monkeypatch):
     monkeypatch.chdir(trained)
-    return load_detector("run")
+    return load_detector("run", device="cpu")
 
 
 def assert_same_shapes(ours, theirs, size):

@@ -30,7 +30,9 @@ def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:
         levels.append(centres + extents * (DISTANCE_UNITS * stride))
     bbox = g.Expand(g.Concat(*levels, axis=0), [model.n_fg_class, 1, 1])
     fields = [codes[0] for codes in of_shapes[:1]]
-    bbox, *columns = boxes.select_detections(g, bbox, scores, *model.selection(), fields=fields)
+    bbox, *columns = boxes.select_detections(
+        g, bbox, scores, *model.selection_of_boxes(), fields=fields
+    )
     bbox = bbox * (boxes.for_both_corners(g, original) / boxes.for_both_corners(g, size))
     found = boxes.without_empty(g, boxes.clip(g, bbox, original), *columns)
     if model.shapes:
@@ -39,4 +41,5 @@ def onnx_graph(g: Graph, model: AnchorFree, image: Value) -> list[Value]:
         found[3] = model.shapes.decode_in_onnx(
             g, found[0], found[3], extent, seen_at, *of_shapes[1:]
         )
+        found = model.shapes.distinct_in_onnx(g, found, model.selection())
     return found

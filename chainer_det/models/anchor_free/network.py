@@ -17,7 +17,7 @@ from chainer_det.kernels.replay import constant
 from chainer_det.models import decoding
 from chainer_det.models.anchor_free.heads import Features, ShapeHead, head_for
 from chainer_det.models.backbones.base import feature_maps, input_mean
-from chainer_det.models.detector_model import DetectorModel
+from chainer_det.models.detector_model import DetectorModel, SelectionSettings
 from chainer_det.models.inputs import resized, round_up, stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.structures.affine import Affine
@@ -123,6 +123,9 @@ class AnchorFree(DetectorModel):
         extents = F.exp(F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)) * units
         return extents + constant(self.device.send(np.tile(centres, 2))), logits, *maps[n_maps:]
 
+    def selection_of_boxes(self) -> SelectionSettings:
+        return self.shapes.loosened(self.selection()) if self.shapes else self.selection()
+
     def detect(self, images: Iterable[Array]) -> list[Prediction]:
         """Images go through one at a time, so that none is padded to another's size."""
         return list(map(self._detect, images))
@@ -135,12 +138,13 @@ class AnchorFree(DetectorModel):
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             bbox, logits, *of_shapes = (to_cpu(y.array[0]) for y in self(Variable(x)))
         scores, fields = decoding.sigmoid(logits), dict(zip(["code"], of_shapes))
-        found = decoding.select_detections(bbox, scores, *self.selection(), **fields)
+        found = decoding.select_detections(bbox, scores, *self.selection_of_boxes(), **fields)
         found = found.transformed(Affine.scale(np.divide(original, size))).clipped(original)
         if self.shapes:
             codes, zoom = found.fields["code"], np.divide(size, original)
             shapes = self.shapes.decode(found.bbox, codes, original, zoom, *of_shapes[1:])
             found = found.without("code").replace(**{self.shapes.task.field: shapes})
+            found = self.shapes.distinct(found, self.selection())
         return Prediction(found)
 
 

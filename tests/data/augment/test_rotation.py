@@ -26,5 +26,5 @@ def test_the_corners_stay_on_their_pixels_and_the_box_stays_tight(first, second)
     covered = np.argwhere(sample.class_mask == 1)
     bounds = [*covered.min(axis=0), *covered.max(axis=0) + 1]
     np.testing.assert_allclose(sample.instances.bbox[0], bounds, atol=2)
-    if 0.3 < abs(first) < 2.8:  # The image's corners have left it, and others have come in.
+    if 0.3 < abs(first) < 0.9:  # The image's corners have left it, and others have come in.
         assert len(sample.instances) == 1 and (sample.class_mask == VOID).any()

@@ -12,8 +12,11 @@ from chainer_det.models.anchor_free.heads.base import ShapeTargets
 from chainer_det.models.anchor_free.heads.instance_masks import N_MAPS
 from chainer_det.models.anchor_free.network import AnchorFree
 from chainer_det.models.backbones.tiny import Tiny
+from chainer_det.models.detector_model import SelectionSettings
+from chainer_det.models.tiled import _suppressed
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.affine import Affine, bounds_of, corners_of
+from chainer_det.structures.boxes import paired_ious
 from chainer_det.structures.corners import Corners
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.keypoints import Keypoints
@@ -53,6 +56,25 @@ def test_a_rotated_box_of_any_angle_and_order_comes_back(height, width, turn, x,
     ours = ROTATED.decode(objects.bbox, codes, SIZE, ZOOM).points
     for (found,) in (ours, ROTATED_IN_ONNX(objects.bbox, codes)):
         assert shapely.Polygon(found).hausdorff_distance(shapely.Polygon(points[0])) < 0.02
+
+
+def test_diagonal_neighbours_are_kept_and_repeats_are_not():
+    """The upright boxes of all four overlap by an IoU of 0.5 to 0.7 with that of the first."""
+    ship = Affine.rotation(np.pi / 4, (0, 0)).points(corners_of(np.float32([[-4, -30, 4, 30]])))
+    points = (ship + np.array([(50, 50), (44, 56), (56, 56), (56, 56)])[:, None]).astype("f")
+    score, label = np.float32([0.9, 0.8, 0.7, 0.6]), np.int32([0, 0, 0, 1])
+    found = Instances(bounds_of(points), label, score=score, corners=Corners(points))
+    settings = SelectionSettings(0, 0.5, None, None, 5, 0)
+    ious = paired_ious(found.bbox[1:], found.bbox[0])
+    assert 0.5 < ious.min() <= ious.max() < ROTATED.loosened(settings).nms_thresh
+
+    g = Graph()
+    columns = list(map(g.constant, (found.bbox, label.astype(np.int64), score, points)))
+    kept = ROTATED.distinct_in_onnx(g, columns, settings)[2]
+    model = g.model({}, {"scores": (kept, np.float32, ["n"])})
+    (exported,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {})
+    for scores in (ROTATED.distinct(found, settings).score, exported, _suppressed(found).score):
+        assert scores.tolist() == score[[0, 1, 3]].tolist()
 
 
 def test_keypoints_come_back_in_the_models_order():

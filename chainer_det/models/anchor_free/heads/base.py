@@ -16,6 +16,7 @@ from chainer import Variable
 
 from chainer_det.errors import UserError
 from chainer_det.models.anchor_free.assignment import N_LEARNING, Assignment
+from chainer_det.models.detector_model import SelectionSettings
 from chainer_det.models.train_chain import Term
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.boxes import Array, Size
@@ -77,6 +78,19 @@ class ShapeHead(chainer.Chain):
         """Returns the codes of all cells, and then any maps that the objects share."""
         maps = (self.codes(self.branch(h, level)) for level, h in enumerate(levels))
         return [F.concat([h.transpose(0, 2, 3, 1).reshape(len(h), -1, h.shape[1]) for h in maps])]
+
+    def loosened(self, settings: SelectionSettings) -> SelectionSettings:
+        """Returns the settings that select boxes, before their shapes are known."""
+        return settings
+
+    def distinct(self, found: Instances, settings: SelectionSettings) -> Instances:
+        """Finishes by the objects' shapes what `loosened` has left undone."""
+        return found
+
+    def distinct_in_onnx(
+        self, g: Graph, found: list[Value], settings: SelectionSettings
+    ) -> list[Value]:
+        return found
 
     def encode(self, sample: Sample) -> Array:
         """Returns the rows of `wanted`, with NaN for the objects that have no shape."""

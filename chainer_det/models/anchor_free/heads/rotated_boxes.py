@@ -18,6 +18,8 @@ from chainer_det.models.anchor_free.heads.base import (
     ShapeTargets,
     centres_and_extents,
 )
+from chainer_det.models.decoding import NEIGHBOURS_IOU, without_rotated_repeats
+from chainer_det.models.detector_model import SelectionSettings
 from chainer_det.onnx import boxes
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size, box_areas
@@ -64,6 +66,19 @@ class RotatedBoxHead(ShapeHead):
         stretch, side = np.exp((twice / direction**2).real / 2), unit * np.exp(codes[:, [2]])
         points = centre + side * direction * (_ALONG * stretch + 1j * _ACROSS / stretch)
         return Corners(np.stack([points.imag, points.real], axis=2).astype(np.float32))
+
+    def loosened(self, settings: SelectionSettings) -> SelectionSettings:
+        thresh, limit = max(settings.nms_thresh, NEIGHBOURS_IOU), settings.max_detections
+        return settings._replace(nms_thresh=thresh, max_detections=limit and 2 * limit)
+
+    def distinct(self, found: Instances, settings: SelectionSettings) -> Instances:
+        return without_rotated_repeats(found, settings.nms_thresh).best(settings.max_detections)
+
+    def distinct_in_onnx(
+        self, g: Graph, found: list[Value], settings: SelectionSettings
+    ) -> list[Value]:
+        keep = boxes.without_rotated_repeats(g, found, settings.nms_thresh)
+        return [column[keep.last(0, settings.max_detections or 1 << 30)] for column in found]
 
     def decode_in_onnx(
         self, g: Graph, bbox: Value, codes: Value, size: Value, zoom: Value, *shared: Value
