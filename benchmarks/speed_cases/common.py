@@ -20,6 +20,8 @@ LR = 1e-5  # Small enough that random weights stay finite.
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")  # Or "cuda".
 ON_GPU = DEVICE != "cpu"
 N_THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
+# If set, a contender waits for a line of input before each turn of so many repeats.
+TURN = int(os.environ.get("BENCHMARK_TURN", "0"))
 
 
 def examples(n: int, height: int, width: int) -> list[tuple[Array, Array, Array]]:
@@ -59,7 +61,10 @@ def median_seconds(work: Callable[[], object], repeats: int, warm_ups: int = 2) 
     for _ in range(warm_ups):
         work()
     times = []
-    for _ in range(repeats):
+    for repeat in range(repeats):
+        if TURN and repeat % TURN == 0:
+            print("waiting", flush=True)
+            sys.stdin.readline()
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)

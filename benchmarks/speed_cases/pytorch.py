@@ -128,10 +128,10 @@ def faster_rcnn_step(layout: str) -> Result:
     return step(model, layout, inputs(1, 600, 800), 3)
 
 
-def ssd_resnet18_step(layout: str) -> Result:
+def ssd_resnet18_step(layout: str, repeats: str = "7") -> Result:
     anchors = DefaultBoxGenerator([[2]] * 6, scales=[0.075, 0.15, 0.3, 0.6, 1.05, 1.05, 1.05])
     model = detection.ssd.SSD(ResNet18Maps(), anchors, (320, 320), N_OUTPUTS)
-    return step(model, layout, inputs(8, 320, 320), 7, adam=True)
+    return step(model, layout, inputs(8, 320, 320), int(repeats), adam=True)
 
 
 def yolov3_step(layout: str, batch_size: str = "4", repeats: str = "3") -> Result:
@@ -140,9 +140,11 @@ def yolov3_step(layout: str, batch_size: str = "4", repeats: str = "3") -> Resul
 
 
 def finetune_step(
-    layout: str, batch_size: str = "4", repeats: str = "9", side: str = "256"
+    layout: str, batch_size: str = "4", repeats: str = "9", side: str = "256", mode: str = "eager"
 ) -> Result:
     model = AnchorFree(common.N_CLASSES, getattr(torch, layout))
+    if mode == "compiled":
+        model.compile()
     batch = inputs(int(batch_size), int(side), int(side))
     return step(model, layout, batch, int(repeats), adam=True)
 
