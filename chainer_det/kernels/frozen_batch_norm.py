@@ -10,7 +10,7 @@ from chainer import Variable
 from chainer.functions.normalization.batch_normalization import FixedBatchNormalization
 from chainer.types import NdArray
 
-from chainer_det.kernels.cpu import channels
+from chainer_det.kernels.cpu import channels, norm_terms
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.replacements.supported import supported
 from chainer_det.kernels.gpu import channels as gpu_channels
@@ -69,8 +69,10 @@ def _input_gradient(
 ) -> NdArray:
     if not isinstance(gy, np.ndarray) and gy.itemsize <= 4 and y is None:
         return fixed_batch_norm_gradient(gy, gamma, var, eps)
-    scale = gamma * (1 / chainer.backend.get_array_module(gy).sqrt(var + eps))
     if supported(gy, y):
-        return to_nchw(channels.scale(to_nhwc(gy), scale, None if y is None else to_nhwc(y)))
+        folded, gate = np.empty((2, len(gamma)), np.float32), None if y is None else to_nhwc(y)
+        norm_terms.of_stored(gamma, gamma, gamma, var, float(eps), folded)
+        return to_nchw(channels.scale(to_nhwc(gy), folded[0], gate))
+    scale = gamma * (1 / chainer.backend.get_array_module(gy).sqrt(var + eps))
     gx = gy * scale[:, None, None].astype(gy.dtype)
     return gx if y is None else gx * (y > 0)

@@ -12,7 +12,7 @@ from chainer import Variable
 from chainer.functions.activation.relu import ReLUGrad2
 from chainer.functions.connection.convolution_2d import Convolution2DFunction
 
-from chainer_det.kernels.cpu import convolution
+from chainer_det.kernels.cpu import convolution, norm_terms
 from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
 from chainer_det.kernels.cpu.finishing import Finish
 from chainer_det.kernels.cpu.replacements.supported import supported
@@ -29,7 +29,7 @@ def can_fuse(x: Variable | Array, conv: L.Convolution2D, norm: L.BatchNormalizat
     learns = chainer.config.enable_backprop and (
         norm.gamma.requires_grad or norm.beta.requires_grad
     )
-    if learns or conv.local_link_hooks or norm.local_link_hooks or not may_fuse():
+    if learns or conv._local_link_hooks or norm._local_link_hooks or not may_fuse():
         return False
     arrays = (chainer.as_array(x), conv.W.array, norm.avg_var)
     return (supported(*arrays) or gpu_channels.can_take(*arrays)) and x.shape[1] == conv.W.shape[1]
@@ -92,7 +92,7 @@ def _on_cpu(
     shortcut: Array | None,
     *terms: Array,
 ) -> Array:
-    gamma, beta, mean, var = terms
-    scale, residual = gamma / np.sqrt(var + eps), None if shortcut is None else to_nhwc(shortcut)
-    finish = Finish(scale, beta - mean * scale, residual, relu)
+    folded = np.empty((2, len(W)), np.float32)
+    norm_terms.of_stored(*terms, float(eps), folded)
+    finish = Finish(folded[0], folded[1], None if shortcut is None else to_nhwc(shortcut), relu)
     return to_nchw(convolution.convolve(to_nhwc(x), W, finish, window, out_size))

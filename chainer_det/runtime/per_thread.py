@@ -13,21 +13,22 @@ class PerThread(threading.local, Generic[T]):
     """A value that each thread sets on its own. Blocks may end in any order."""
 
     def __init__(self, default: T) -> None:
-        self._default = default
+        self._default = self._value = default
         self._open_blocks: dict[object, T] = {}
 
     def get(self) -> T:
         """The value of this thread's newest open block, or else the default."""
-        return next(reversed(self._open_blocks.values()), self._default)
+        return self._value
 
     @contextlib.contextmanager
     def set(self, value: T) -> Iterator[None]:
-        blocks, key = self._open_blocks, object()
-        blocks[key] = value
+        own, blocks, key = vars(self), self._open_blocks, object()  # Another thread may end it.
+        own["_value"] = blocks[key] = value
         try:
             yield
         finally:
             del blocks[key]
+            own["_value"] = next(reversed(blocks.values()), own["_default"])
 
 
 class SharedChange:

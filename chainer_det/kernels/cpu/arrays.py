@@ -11,7 +11,8 @@ from chainer_det.runtime.threads import available_threads
 
 # Below this many elements, handing work to a thread costs more than it saves.
 MIN_ELEMENTS_PER_THREAD = 1 << 14
-_CACHE_LINE = 16  # In float32 values.
+_CACHE_LINE = 64
+_FLOAT32 = np.dtype(np.float32)
 _scratch = threading.local()
 
 
@@ -41,10 +42,13 @@ def to_nchw(x: np.ndarray) -> np.ndarray:
 
 def empty(*shape: int) -> np.ndarray:
     """A float32 array that starts on a cache line."""
-    size = math.prod(shape)
-    block = np.empty(size + _CACHE_LINE, np.float32)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) // 4 % _CACHE_LINE
-    return block[start : start + size].reshape(shape)
+    block = np.ndarray(math.prod(shape) + _CACHE_LINE // 4, _FLOAT32)
+    return np.ndarray(shape, _FLOAT32, block, -address_of(block) % _CACHE_LINE)
+
+
+def address_of(array: np.ndarray) -> int:
+    """Of a dense array with a value. This takes a third of the time of `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def scratch(purpose: str, size: int) -> np.ndarray:

@@ -22,9 +22,9 @@ def sums_and_products(a: Array, b: Array) -> Array:
     return _reduce(a, b, 2)
 
 
-def rescale(x: Array, centre: Array, scale: Array, shift: Array) -> Array:
-    """`(x - centre) * scale + shift`."""
-    return _over_rows(_rescale, x, np.array([centre, scale, shift], np.float32))
+def rescale(x: Array, terms: Array) -> Array:
+    """`(x - centre) * scale + shift`, where those three are the first rows of `terms`."""
+    return _over_rows(_rescale, x, terms)
 
 
 def scale(x: Array, factors: Array, gate: Array | None) -> Array:
@@ -32,11 +32,8 @@ def scale(x: Array, factors: Array, gate: Array | None) -> Array:
     return _over_rows(_scale, x, factors, x if gate is None else gate, gate is None)
 
 
-def rescale_and_add(
-    x: Array, centre: Array, scale: Array, shift: Array, other: Array, weight: Array
-) -> Array:
-    """`(x - centre) * scale + shift + other * weight`."""
-    terms = np.array([centre, scale, shift, weight], np.float32)
+def rescale_and_add(x: Array, other: Array, terms: Array) -> Array:
+    """As `rescale`, plus `other` times the fourth row of `terms`."""
     return _over_rows(_rescale_and_add, x, other, terms)
 
 

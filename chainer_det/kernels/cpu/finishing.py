@@ -1,10 +1,11 @@
 """What a convolution does to each output while that is still in a register."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from chainer_det.kernels.cpu.arrays import pad_channels
+from chainer_det.kernels.cpu.arrays import pad_channels, round_up
 from chainer_det.kernels.cpu.jit import Pointer, inline, pointer
 from chainer_det.kernels.cpu.simd import LANES, Vector, load, rectified, store
 from chainer_det.structures.boxes import Array
@@ -23,10 +24,17 @@ class Finish(NamedTuple):
 
     def terms(self, n_channels: int) -> Terms:
         """Padded to whole vectors, as the output is."""
-        scale = np.ones(n_channels, np.float32) if self.scale is None else self.scale
-        bias = np.zeros(n_channels, np.float32) if self.bias is None else self.bias
+        ones, zeros = _neutral(n_channels)
+        scale = ones if self.scale is None else pad_channels(self.scale, LANES)
+        bias = zeros if self.bias is None else pad_channels(self.bias, LANES)
         residual = _NOTHING if self.residual is None else pad_channels(self.residual, LANES).ravel()
-        return pad_channels(scale, LANES), pad_channels(bias, LANES), residual, self.relu
+        return scale, bias, residual, self.relu
+
+
+@functools.lru_cache(maxsize=256)
+def _neutral(n_channels: int) -> tuple[Array, Array]:
+    length = round_up(n_channels, LANES)
+    return np.ones(length, np.float32), np.zeros(length, np.float32)
 
 
 @inline

@@ -12,6 +12,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
+from chainer_det.kernels.cpu.arrays import address_of
 from chainer_det.kernels.cpu.jit import Intrinsic, Pointer, inline
 from chainer_det.kernels.cpu.pool import Parallel
 from chainer_det.kernels.cpu.simd import LANES, lane_sum, load, zero
@@ -22,8 +23,11 @@ _SIZE, _END = 0, -1  # A row of the table has the size, the addresses, and where
 
 
 def can_take(arrays: Iterable[object]) -> bool:
-    """Whether there is an array, and all are writable, contiguous float32 ones of NumPy."""
-    fits = [type(a) is np.ndarray and a.dtype == np.float32 and a.flags.carray for a in arrays]
+    """Whether there is an array, and all are dense float32 ones of NumPy with a value."""
+    single = np.dtype(np.float32)
+    fits = [
+        type(a) is np.ndarray and a.dtype == single and a.flags.carray and a.size for a in arrays
+    ]
     return all(fits) and bool(fits)
 
 
@@ -38,15 +42,11 @@ class Operation:
         shared: float = 0,
     ) -> Array:
         """A row has arrays of one size, and its own numbers. Returns each piece's total."""
-        table = np.array([[row[0].size, *map(_address, row), 0] for row in rows], np.int64)
+        table = np.array([[row[0].size, *map(address_of, row), 0] for row in rows], np.int64)
         table[:, _END] = np.cumsum(-(-table[:, _SIZE] // _PIECE))
         totals, floats = np.zeros(table[-1, _END]), np.array(numbers, np.float32, ndmin=2)
         self._kernel(len(totals), 4, table, floats, np.float32(shared), totals)
         return totals
-
-
-def _address(array: Array) -> int:
-    return array.ctypes.data
 
 
 @intrinsic

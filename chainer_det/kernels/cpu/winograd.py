@@ -29,7 +29,7 @@ from chainer_det.structures.boxes import Array, Pair
 
 _BLOCK = 48  # The rows of the products that are transformed back together. A multiple of ROWS.
 _BLOCK_PLANE = _BLOCK * PANEL + 16
-_DEPTH = 128  # The channels of a panel of filters that are transformed at a time.
+_DEPTH = 64  # The channels of a panel of filters that are transformed at a time.
 _GRADIENT_TILES = 256  # The tiles that are summed before the filters' gradient is transformed back.
 # With fewer tiles or channels than these, the transforms cost more than they save.
 MIN_TILES = 16
@@ -71,6 +71,7 @@ def weight_gradient(x: Array, gy: Array, pad: Pair, step: int) -> Array:
     return gW
 
 
+@functools.lru_cache(maxsize=256)
 def _spacing(n_rows: int, depth: int, in_panels: bool = False) -> Spacing:
     """Spaces 36 matrices so that neither they nor their rows all fall into one cache set.
 
@@ -257,7 +258,10 @@ def _compute_panels(
             transforms.transform_filters(
                 W, backward, panel, channels, own, filter_plane, tile[thread]
             )
+            is_last = first + length == depth
+            ahead = (0, _DEPTH) if is_last else (first + _DEPTH, first + 2 * _DEPTH)
             for position in range(36):
+                transforms.prefetch_filters(W, backward, panel + is_last, ahead, position)
                 along_a, along_b = (position * plane + first, 1), (position * filter_plane, PANEL)
                 for row in range(0, len(tiles), ROWS):
                     block = multiply(zero_block(), a, starts, row, along_a, b, along_b, length)
@@ -293,6 +297,10 @@ def _add_filter_gradient(
         first, channel = number * _BLOCK, panel * PANEL
         n_rows = min(_BLOCK, n_filters - first)
         for position in range(36):
+            for row in range(
+                first + n_rows * position // 36, first + n_rows * (position + 1) // 36
+            ):
+                transforms.prefetch_run(result, 9 * (row * depth + channel), 9 * PANEL)
             along_a = (position * grad_spacing[0], PANEL)
             along_b = (position * input_spacing[0] + panel * input_spacing[2], PANEL)
             for row in range(0, n_rows, ROWS):

@@ -183,9 +183,8 @@ def transform_filters(
         n_out, along, across = W.shape[1], across, along
     first = panel * PANEL
     for c in range(channels[0], channels[1]):
-        if backward:  # The processor does not foresee such long steps.
-            for at in range(0, 9 * PANEL + 15, 16):
-                prefetch(source, (c + 6) * along + first * across + at)
+        if backward and channels[0] == 0:  # The processor does not foresee such long steps.
+            prefetch_run(source, (c + 6) * along + first * across, 9 * PANEL)
         for lane in range(0, PANEL, LANES):
             at = c * along + (first + lane) * across
             taps, step = (at + 8, -1) if backward else (at, 1)
@@ -200,6 +199,23 @@ def transform_filters(
             for i in range(6):
                 row = _g(_load3(partial, 3 * i * LANES, LANES))
                 _store_all(result, 6 * i * plane + (c - channels[0]) * PANEL + lane, plane, row)
+
+
+@inline
+def prefetch_run(base: Pointer, start: int, length: int) -> None:
+    for at in range(start, start + length + 15, 16):
+        prefetch(base, at)
+
+
+@inline
+def prefetch_filters(W: Array, backward: bool, panel: int, channels: Pair, share: int) -> None:
+    """Starts to fetch one of 36 shares of what `transform_filters` will read."""
+    rows, columns = (panel * PANEL, (panel + 1) * PANEL), channels
+    if backward:
+        rows, columns = columns, rows
+    n_rows = rows[1] - rows[0]
+    for row in range(rows[0] + n_rows * share // 36, rows[0] + n_rows * (share + 1) // 36):
+        prefetch_run(pointer(W), 9 * (row * W.shape[1] + columns[0]), 9 * (columns[1] - columns[0]))
 
 
 @inline

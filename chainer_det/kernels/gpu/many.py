@@ -14,11 +14,11 @@ _MAX_THREADS = 1 << 17
 
 def can_take(arrays: Iterable[object]) -> bool:
     """Whether there is an array, and all are contiguous float32 ones on one GPU."""
-    devices = set()
+    devices, single = set(), np.dtype(np.float32)
     for array in arrays:
         if not isinstance(array, cuda.ndarray):
             return False
-        if array.dtype != np.float32 or not array.flags.c_contiguous:
+        if array.dtype != single or not array.flags.c_contiguous:
             return False
         devices.add(array.data.device_id)
     return len(devices) == 1

@@ -19,6 +19,7 @@ from chainer_det.models.anchor_free.heads import Features, ShapeHead, head_for
 from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.detector_model import DetectorModel, SelectionSettings
 from chainer_det.models.inputs import resized, round_up, stack_images
+from chainer_det.models.layers.batch_norm import normalised_convolution
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
@@ -167,8 +168,8 @@ class _ConvNorm(chainer.Chain):
         with self.init_scope():
             self.conv, self.bn = _convolution(n_in, n_out, ksize), L.BatchNormalization(n_out)
 
-    def forward(self, x: Variable) -> Variable:
-        return self.bn(self.conv(x))
+    def forward(self, x: Variable, relu: bool = False) -> Variable:
+        return normalised_convolution(x, self.conv, self.bn, relu)
 
 
 class _Pyramid(chainer.Chain):
@@ -186,7 +187,7 @@ class _Pyramid(chainer.Chain):
             h = self.inner[level](maps[level])
             if merged:
                 h += F.unpooling_2d(merged[0], 2, cover_all=False)
-            merged.insert(0, F.relu(self.outer[level](F.relu(h))))
+            merged.insert(0, self.outer[level](F.relu(h), relu=True))
         return merged
 
 
@@ -204,7 +205,7 @@ class _Branch(chainer.Chain):
 
     def forward(self, h: Variable, level: int) -> Variable:
         for layer, conv in enumerate(self.conv):
-            h = F.relu(self.bn[level * len(self.conv) + layer](conv(h)))
+            h = normalised_convolution(h, conv, self.bn[level * len(self.conv) + layer], relu=True)
         return h
 
 

@@ -17,6 +17,7 @@ import chainer.links as L
 import numpy as np
 from chainer.types import NdArray
 
+from chainer_det.kernels.fused import can_fuse, fused_layer
 from chainer_det.kernels.replay import computed
 from chainer_det.runtime.means import average_on_host
 from chainer_det.runtime.world import Communicator, multi_node_batch_norm
@@ -113,3 +114,12 @@ def _shared_batch_norm() -> type:
 def _scale_change(factor: float, before: NdArray, now: NdArray) -> NdArray:
     now[...] = before + (now - before) * factor
     return now
+
+
+def normalised_convolution(
+    x: chainer.Variable, conv: L.Convolution2D, norm: L.BatchNormalization, relu: bool
+) -> chainer.Variable:
+    """For a `conv` without bias. In prediction, the three steps are one pass."""
+    if not chainer.config.train and can_fuse(x, conv, norm):
+        return fused_layer(x, conv.W, conv, norm, None, relu)
+    return F.relu(norm(conv(x))) if relu else norm(conv(x))

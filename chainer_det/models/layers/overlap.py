@@ -8,6 +8,7 @@ from collections.abc import Callable
 import chainer
 import numpy as np
 from chainer import Variable
+from chainer.backends import cuda
 
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array
 
@@ -59,10 +60,11 @@ def _of_offsets(box: Array, wanted: Array) -> Overlaps:
 
 
 def _overlaps(start: Array, end: Array, wanted_start: Array, wanted_end: Array) -> Overlaps:
-    xp = chainer.backend.get_array_module(start)
+    if not isinstance(start, np.ndarray):
+        return _overlaps_on_gpu(start, end, wanted_start, wanted_end)
     size, wanted_size = end - start, wanted_end - wanted_start
-    inner = xp.minimum(end, wanted_end) - xp.maximum(start, wanted_start)
-    shared, outer = xp.maximum(inner, np.float32(0)), size + wanted_size - inner
+    inner = np.minimum(end, wanted_end) - np.maximum(start, wanted_start)
+    shared, outer = np.maximum(inner, 0), size + wanted_size - inner
     common, hull = shared[0] * shared[1], outer[0] * outer[1]
     union = size[0] * size[1] + wanted_size[0] * wanted_size[1] - common
     iou, filled = common / union, union / hull
@@ -72,3 +74,27 @@ def _overlaps(start: Array, end: Array, wanted_start: Array, wanted_end: Array) 
     by_inner = (1 / union - by_union) * shared[::-1] * (inner > 0) + by_outer
     by_start = -(by_size + by_inner * (start >= wanted_start))
     return iou, iou - 1 + filled, by_start, by_size + by_inner * (end <= wanted_end)
+
+
+def _overlaps_on_gpu(*corners: Array) -> Overlaps:
+    """The same in one launch. Each thread has one axis of a box, and also reads the other."""
+    iou, giou, by_start, by_end = cuda.elementwise(
+        "T start, T end, T wanted_start, T wanted_end, T start2, T end2, T wanted_start2, "
+        "T wanted_end2",
+        "T iou, T giou, T by_start, T by_end",
+        """const T size = end - start, wanted_size = wanted_end - wanted_start;
+        const T size2 = end2 - start2, wanted_size2 = wanted_end2 - wanted_start2;
+        const T inner = min(end, wanted_end) - max(start, wanted_start);
+        const T inner2 = min(end2, wanted_end2) - max(start2, wanted_start2);
+        const T shared2 = max(inner2, T(0)), outer2 = size2 + wanted_size2 - inner2;
+        const T common = max(inner, T(0)) * shared2, hull = (size + wanted_size - inner) * outer2;
+        const T both = size * size2 + wanted_size * wanted_size2 - common, filled = both / hull;
+        iou = common / both, giou = iou - 1 + filled;
+        const T by_union = 1 / hull - iou / both, by_outer = filled / hull * outer2;
+        const T by_size = by_union * size2 - by_outer;
+        const T by_inner = (1 / both - by_union) * shared2 * (inner > 0) + by_outer;
+        by_start = -(by_size + by_inner * (start >= wanted_start));
+        by_end = by_size + by_inner * (end <= wanted_end)""",
+        "box_overlaps",
+    )(*corners, *(corner[::-1] for corner in corners))
+    return iou[0], giou[0], by_start, by_end

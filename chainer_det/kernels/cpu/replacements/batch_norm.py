@@ -10,8 +10,8 @@ from chainer.functions.normalization.batch_normalization import (
     GeneralBatchNormalizationImpl,
 )
 
-from chainer_det.kernels.cpu import channels
-from chainer_det.kernels.cpu.arrays import to_nchw, to_nhwc
+from chainer_det.kernels.cpu import channels, norm_terms
+from chainer_det.kernels.cpu.arrays import dense, to_nchw, to_nhwc
 from chainer_det.kernels.cpu.replacements.supported import (
     ALL_BUT_CHANNELS,
     Inputs,
@@ -31,7 +31,7 @@ def fixed_batch_norm(node: FixedBatchNormalization, inputs: Inputs) -> Outputs:
     node.axis, node.key_axis = ALL_BUT_CHANNELS, (1,)
     node.expander = (None, slice(None), None, None)
     scale = gamma / np.sqrt(var + node.eps)
-    return (to_nchw(channels.rescale(to_nhwc(x), mean, scale, beta)),)
+    return (to_nchw(channels.rescale(to_nhwc(x), np.float32([mean, scale, beta]))),)
 
 
 def fixed_batch_norm_backward(
@@ -49,7 +49,7 @@ def fixed_batch_norm_backward(
     gy, inv_std = to_nhwc(grad_outputs[0].array), 1 / np.sqrt(var + node.eps)
     grads = {}
     if 0 in indexes:
-        grads[0] = to_nchw(channels.rescale(gy, 0 * mean, gamma * inv_std, 0 * mean))
+        grads[0] = to_nchw(channels.scale(gy, np.float32(gamma * inv_std), None))
     if max(indexes) > 0:
         total, product = channels.sums_and_products(gy, to_nhwc(x))
         grads[1], grads[2] = (product - total * mean) * inv_std, total
@@ -93,14 +93,14 @@ def _normalise(
     running_mean: Array | None,
     running_var: Array | None,
 ) -> tuple[Array, ...]:
-    x, count = to_nhwc(x), x.size // gamma.size
-    mean, square = _mean_over_ranks(implementation, channels.sums_and_products(x, x)) / count
-    mean, var = mean.astype(np.float32), np.maximum(square - mean**2, 0).astype(np.float32)
-    inv_std = 1 / np.sqrt(var + eps)
+    x, count, terms = to_nhwc(x), x.size // gamma.size, np.empty((5, len(gamma)), np.float32)
+    sums = _mean_over_ranks(implementation, channels.sums_and_products(x, x))
+    norm_terms.of_batch(sums, count, dense(gamma), dense(beta), float(eps), terms)
+    mean, var, inv_std = terms[0], terms[3], terms[4]
     if running_mean is not None and running_var is not None:
-        running_mean[:] = decay * running_mean + (1 - decay) * mean
-        running_var[:] = decay * running_var + (1 - decay) * count / max(count - 1, 1) * var
-    return to_nchw(channels.rescale(x, mean, gamma * inv_std, beta)), mean, var, inv_std
+        norm_terms.follow(running_mean, mean, float(decay), 1.0)
+        norm_terms.follow(running_var, var, float(decay), count / max(count - 1, 1))
+    return to_nchw(channels.rescale(x, terms)), mean, var, inv_std
 
 
 def batch_norm_backward(
@@ -133,9 +133,7 @@ def _gradients(
     inv_std: Array,
 ) -> tuple[Array, ...]:
     x, gy, count = to_nhwc(x), to_nhwc(gy), x.size // gamma.size
-    gbeta, product = _mean_over_ranks(implementation, channels.sums_and_products(gy, x))
-    ggamma, scale = (product - gbeta * mean) * inv_std, gamma * inv_std
-    gx = channels.rescale_and_add(
-        x, mean, -scale * inv_std * ggamma / count, -scale * gbeta / count, gy, scale
-    )
-    return to_nchw(gx), ggamma.astype(np.float32), gbeta.astype(np.float32)
+    sums = _mean_over_ranks(implementation, channels.sums_and_products(gy, x))
+    terms = np.empty((6, len(gamma)), np.float32)
+    norm_terms.of_gradient(sums, count, dense(gamma), dense(mean), dense(inv_std), terms)
+    return to_nchw(channels.rescale_and_add(x, gy, terms)), terms[4], terms[5]
