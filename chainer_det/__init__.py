@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from chainer_det.inference.counting import LineCounter, ZoneCounter
     from chainer_det.inference.loading import load_detector
     from chainer_det.inference.tracking import Tracker
-    from chainer_det.interface import check, evaluate, train
+    from chainer_det.interface import check, evaluate, export, train
     from chainer_det.schema import load_config
 
 __version__ = "0.2.0"
@@ -24,6 +24,7 @@ __all__ = [
     "build_trainer",
     "check",
     "evaluate",
+    "export",
     "load_config",
     "load_detector",
     "train",
@@ -36,6 +37,7 @@ _HOMES = {
     "build_trainer": "chainer_det.builder.trainer",
     "check": "chainer_det.interface",
     "evaluate": "chainer_det.interface",
+    "export": "chainer_det.interface",
     "train": "chainer_det.interface",
     "load_config": "chainer_det.schema",
     "load_detector": "chainer_det.inference.loading",

@@ -13,17 +13,22 @@ from typing import Any
 from chainer_det.builder.trainer import build_trainer
 from chainer_det.config.inheritance import Argument
 from chainer_det.errors import UserError
+from chainer_det.inference.thresholds import ThresholdSetting
+from chainer_det.reports import export as exporting
 from chainer_det.reports import scoring
 from chainer_det.reports.config_check import check_config
 from chainer_det.runs.stored_run import read_log
 from chainer_det.runtime.console import Console
 from chainer_det.runtime.world import from_main
 from chainer_det.schema import load_config
+from chainer_det.structures.boxes import Size
 from chainer_det.training.reporting.summary import run_and_report
 
 Source = str | os.PathLike[str]  # A run, a config's file, or a bundled config's name.
 
-_FLAG = re.compile(r"(?<![^\s`(])--(resume|weights|out|threshold|split|insize|size|image)\b ?(\w*)")
+_FLAG = re.compile(
+    r"(?<![^\s`(])--(resume|weights|out|threshold|split|insize|size|image|int8)\b ?(\w*)"
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,32 @@ def evaluate(
     with _naming_arguments():
         texts = [*overrides, *_overrides(settings)]
         return scoring.evaluate(os.fspath(run), split, os.fspath(weights), texts)
+
+
+def export(
+    run: Source,
+    out: Source,
+    weights: Source = "last",
+    threshold: ThresholdSetting = None,
+    int8: bool = False,
+    size: int | Size | None = None,
+    insize: int | Size | None = None,
+    image: Source | None = None,
+    **settings: object,
+) -> exporting.Export:
+    """Write an ONNX file as `chainer-det export` does. Settings such as `data` serve `int8`."""
+    with _talking_python():
+        options = (
+            os.fspath(weights),
+            threshold,
+            int8,
+            size,
+            insize,
+            Path(image) if image else None,
+        )
+        written = exporting.export(Path(run), Path(out), *options, _overrides(settings))
+        logging.getLogger(__name__).info(written.summary)
+    return written
 
 
 def _overrides(settings: Mapping[str, object]) -> list[str]:

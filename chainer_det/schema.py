@@ -134,6 +134,7 @@ class KeysToScore(Keys):
     """The keys of a config that is not trained, and so needs only its model."""
 
     stop: Length | Annotated[object, InSlot("trigger")] | Literal["auto"] | None = None
+    model: Model | None = None  # An export needs none.
     data: Annotated[DataKeysToScore, Shorthand(spell_out)] | None = None  # type: ignore[assignment]
     optimizer: Annotated[object, InSlot("optimizer")] | None = None
 

@@ -3,4 +3,4 @@ model:
   type: DETR
   backbone: {type: ResNet50}
   pretrained: coco
-threshold: 0.8
+threshold: 0.9

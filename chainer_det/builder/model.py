@@ -72,8 +72,8 @@ def build_train_chain(config: Config, context: Context) -> chainer.Link:
 
 def without_outdated_chain(config: Config) -> Config:
     """Drop an inherited train chain if a later file or an override chose another family."""
-    node, target = config.get("train_chain"), config["model"].entry.target
-    if not node or not isinstance(target, type):
+    node = config.get("train_chain")
+    if not node or not isinstance(target := config["model"].entry.target, type):
         return config
     is_older = (
         config.where("train_chain", "type").origin.layer

@@ -27,7 +27,7 @@ def chosen_task(config: Mapping[str, Any]) -> type[Task]:
     if family and model.get("task"):
         raise UserError(f"{model.place.child(model, 'task')}: set `task` at the config's top level")
     task = next((task for task in _OF_SHAPES if task.name == name), Boxes)
-    if task is not Boxes and not (family and task in family.tasks):
+    if model and task is not Boxes and not (family and task in family.tasks):
         raise UserError(
             f"{Place().child(config, 'task')}: {model.get('type')} has no head for {name}; "
             "the recipe `finetune` has"

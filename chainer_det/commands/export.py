@@ -8,8 +8,14 @@ from chainer_det.commands import shared
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
+    shared.add_overrides(parser)
     parser.add_argument("--out", metavar="FILE", type=Path, required=True)
     shared.add_threshold(parser)
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="compute in 8 bits, and print the size, the speed and the scores before and after",
+    )
     parser.add_argument(
         "--size",
         metavar="HxW",
@@ -21,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from chainer_det.inference.export import export
+    from chainer_det.reports.export import export
 
-    threshold, size = args.threshold, args.size
-    size = (size, size) if isinstance(size, int) else size
-    print(export(Path(args.run), args.weights, args.out, threshold, args.image, args.insize, size))
+    names = ("weights", "threshold", "int8", "size", "insize", "image", "overrides")
+    written = export(Path(args.run), args.out, **{name: getattr(args, name) for name in names})
+    print(written.summary)

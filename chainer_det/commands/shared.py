@@ -30,7 +30,7 @@ def add_legacy_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or a config")
+    parser.add_argument("run", metavar="RUN", help="a run folder, a config, an export, or detr")
     parser.add_argument(
         "--weights",
         default="last",

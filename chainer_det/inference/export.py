@@ -1,115 +1,119 @@
-"""Exports a run to ONNX. The file is written only if ONNX Runtime gives the same detections."""
+"""Builds the ONNX model of a detector, and checks that ONNX Runtime gives the same answers."""
 
-import json
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import chainer
 import cv2
 import numpy as np
 
 from chainer_det.data import Shapes
-from chainer_det.data.images import to_chw
+from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
-from chainer_det.errors import RunError, UserError, import_extra
+from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
-from chainer_det.inference.loading import open_detector, saved_tree
-from chainer_det.inference.onnx_model import INPUT, build_onnx
-from chainer_det.inference.thresholds import ThresholdSetting, require_valid
-from chainer_det.onnx.boxes import SCORE_THRESH
-from chainer_det.outputs import Outputs
-from chainer_det.runtime.world import Alone
-from chainer_det.structures.boxes import Size
-from chainer_det.tasks.class_masks import CLASS_MASKS
+from chainer_det.inference.onnx_model import INPUT, Metadata, OnnxModel, weights_reference
+from chainer_det.models.detector_model import DetectorModel, with_threshold
+from chainer_det.models.detr.export import onnx_graph as detr_graph
+from chainer_det.models.detr.network import DETR
+from chainer_det.onnx import threshold
+from chainer_det.onnx.graph import Graph, Shape, Value
+from chainer_det.onnx.quantisation import quantised
+from chainer_det.registry import family_of
+from chainer_det.runs.migrate import EXPORT_FORMAT
+from chainer_det.runtime.progress import progress
+from chainer_det.structures.boxes import Array, Size
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-    from onnxruntime import InferenceSession
 
-EXPORT_FORMAT = 1
-_ANY_IMAGE = "float32 (3, height, width), RGB, 0 to 255, any size"
-MIN_AGREEMENT = 0.8  # Near ties in suppression may fall either way.
+N_CALIBRATION_IMAGES = 32
 
 
-def export(
-    run: Path,
-    weights: str,
-    out: Path,
-    requested: ThresholdSetting,
-    image: Path | None,
-    insize: int | Size | None = None,
-    size: Size | None = None,
-) -> str:
-    """Returns what to tell the user."""
-    runtime = import_extra("onnxruntime", "onnx")
-    require_valid(requested, "--threshold")
-    if out.suffix.lower() != ".onnx":
-        raise UserError(f"--out {out}: the name must end in .onnx")
-    outputs = Outputs("export")
-    outputs.claim(out)
-    tree = saved_tree(run, ["device=cpu"])
-    detector = open_detector(run, tree, weights, Alone(), insize)
+def build_onnx(model: chainer.Link, size: Size | None = None) -> "ModelProto":
+    """Returns the model's `detect` as a graph. With `size`, it takes only images of that size."""
+    family = family_of(model)
+    onnx_graph = family.onnx_graph if family else detr_graph if isinstance(model, DETR) else None
+    if onnx_graph is None or not isinstance(model, DetectorModel):
+        raise UserError(
+            f"{type(model).__name__}.predict cannot be exported: only the built-in models can, "
+            "with any backbone"
+        )
+    g = Graph()
+    declared = {name: output for task in model.tasks for name, output in task.onnx_outputs.items()}
+    values = onnx_graph(g, model, Value(g, INPUT))
+    fixed: dict[int | str, int] = dict(zip(("height", "width"), size or ()))
+    outputs: dict[str, tuple[Value, type, Shape]] = {
+        name: (value.astype(dtype), dtype, [fixed.get(axis, axis) for axis in shape])
+        for (name, (dtype, shape)), value in zip(declared.items(), values, strict=True)
+    }
+    return g.model({INPUT: [3, *(size or ("height", "width"))]}, outputs)
+
+
+def in_float32(
+    detector: Detector, out: Path, score_thresh: float, size: Size | None
+) -> "ModelProto":
+    """Returns the whole export, with its metadata. `out` is where it will be written."""
     detector.use_preset("evaluate")
+    lowest_score = getattr(detector.model, "score_thresh", 0)
+    detector.score_thresh = score_thresh
     with detector.computing():
         model = build_onnx(detector.model, size)
-    threshold = detector.thresholds.in_force(requested)
-    images = [*_generated_images(), *([detector.read_pixels(image)] if image else [])]
-    images = [cv2.resize(pixels, size[::-1]) for pixels in images] if size else images
-    _set_threshold(model, 0)  # So that there is something to compare on any image.
-    agreement = _agreement(detector, runtime.InferenceSession(model.SerializeToString()), images)
-    if agreement < MIN_AGREEMENT:
-        raise RunError(
-            f"{out} was not written: ONNX Runtime finds only {agreement:.0%} of our detections. "
-            "Does the backbone compute on bare arrays, or depend on the image's size?"
-        )
-    _set_threshold(model, threshold.value)
-    metadata = {
-        "label_names": json.dumps(detector.label_names, ensure_ascii=False),
-        "format_version": str(EXPORT_FORMAT),
-        "image": f"float32 (3, {size[0]}, {size[1]}), RGB, 0 to 255" if size else _ANY_IMAGE,
-    }
+    tiles, stored = detector.tiles, detector.stored
+    Metadata(
+        list(detector.label_names),
+        EXPORT_FORMAT,
+        detector.category_ids,
+        {task.name: task.as_json() for task in detector.tasks},
+        tiles and Tiles(tiles.size, tiles.shared),
+        detector.image_rule,
+        lowest_score,
+        detector.model.detection_limit(),
+        weights_reference(stored.file, out) if stored else None,
+    ).write(model)
+    shape = "(3, {}, {}), RGB, 0 to 255".format(*size or ("height", "width"))
+    model.metadata_props.add(key="image", value=f"float32 {shape}{'' if size else ', any size'}")
     if any(output.name == "boxes" for output in model.graph.output):
-        metadata["boxes"] = "y_min, x_min, y_max, x_max in the image's pixels"
-    if tiles := detector.tiles:
-        metadata["tiles"] = json.dumps({"size": tiles.size, "overlap": tiles.shared})
-    for key, value in metadata.items():
-        model.metadata_props.add(key=key, value=value)
-    outputs.write(out, model.SerializeToString())
-    summary = (
-        f"Wrote {out} ({out.stat().st_size / 2**20:.1f} MB). {threshold} "
-        f"On {len(images)} images, ONNX Runtime finds {agreement:.0%} of our best detections."
-    )
-    if CLASS_MASKS in detector.tasks:
-        summary += " The output `mask` holds each pixel's class."
-    return f"{summary}\n{_how_to_tile(tiles)}" if tiles else summary
+        model.metadata_props.add(
+            key="boxes", value="y_min, x_min, y_max, x_max in the image's pixels"
+        )
+    return model
 
 
-def _how_to_tile(tiles: Tiles) -> str:
-    return (
-        f"This run searches in tiles, and the file does one. Cut a larger image into squares of "
-        f"{tiles.size} pixels that overlap by {tiles.shared} or more, and add each one's corner to "
-        "its boxes. Drop the boxes that touch an edge between tiles. Add those of the whole image "
-        f"that are longer than {tiles.shared} pixels, and suppress each class at an IoU of 0.5."
-    )
+def in_int8(model: "ModelProto", dataset: DetectionDataset) -> "ModelProto":
+    """Returns an 8-bit copy of an export, calibrated on images from all over `dataset`."""
+    runner, model = OnnxModel(model, 1), copy.deepcopy(model)
+    tiles = runner.metadata.tiles
+    score_thresh = threshold.make_input(model)  # The tools might rename a constant.
+    result = quantised(model, lambda: map(runner.inputs, _calibration_images(dataset, tiles)))
+    threshold.make_constant(result, score_thresh or 0)
+    return result
 
 
-def _generated_images() -> list[np.ndarray]:
+def _calibration_images(dataset: DetectionDataset, tiles: Tiles | None) -> Iterator[Array]:
+    """Yields what the network sees in prediction: whole images and, with `tiles`, mostly tiles."""
+    rng = np.random.default_rng(0)
+    chosen = rng.permutation(len(dataset))[:N_CALIBRATION_IMAGES].tolist()
+    for i, is_whole in zip(progress(chosen, "Calibrating"), itertools.cycle([False] * 3 + [True])):
+        pixels = dataset.pixels(i)
+        if tiles and not is_whole:
+            top, left, bottom, right = rng.choice(tiles.windows((len(pixels), pixels.shape[1])))
+            pixels = pixels[top:bottom, left:right]
+        yield pixels
+
+
+def generated_images() -> list[Array]:
     shapes = Shapes("export", 2, 256)
     return [cv2.resize(shapes.pixels(i), size) for i, size in enumerate(((333, 250), (210, 290)))]
 
 
-def _set_threshold(model: "ModelProto", value: float) -> None:
-    for constant in model.graph.initializer:
-        if constant.name == SCORE_THRESH:  # A model that only segments has none.
-            constant.raw_data = np.array([value], "<f4").tobytes()
-
-
-def _agreement(detector: Detector, session: "InferenceSession", images: list[np.ndarray]) -> float:
+def agreement(detector: Detector, exported: OnnxModel, images: Sequence[Array]) -> float:
     """Returns the share of our answers that the export repeats, for the task with the lowest."""
-    detector.score_thresh, names = 0, [output.name for output in session.get_outputs()]
-    ours, theirs = [], []
-    for pixels in images:
-        with detector.computing():
-            ours += detector.model.detect([pixels])
-        outputs = session.run(None, {INPUT: np.ascontiguousarray(to_chw(pixels))})
-        theirs.append(dict(zip(names, outputs)))
+    exported.score_thresh = 0  # There is then something to compare on any image.
+    with detector.computing():
+        ours = [with_threshold(detector.model, 0).detect([pixels])[0] for pixels in images]
+    theirs = list(map(exported.outputs, images))
     return min(task.agreement(ours, theirs) for task in detector.tasks)

@@ -1,11 +1,11 @@
-"""Loads a detector from a run folder, or from a config and its weights."""
+"""Loads a detector from a run folder, from a config and its weights, or from an export."""
 
 import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import chainer
 import numpy as np
@@ -15,13 +15,20 @@ from chainer_det.builder.datasets import saved_image_rule
 from chainer_det.builder.model import build_model
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
-from chainer_det.config.inheritance import bundled_configs, is_paths, with_path
+from chainer_det.config.inheritance import apply_overrides, bundled_configs, is_paths, with_path
 from chainer_det.config.kinds import NameOrPath
 from chainer_det.config.tree import Place, Section
 from chainer_det.data.tiles import TilesSetting, tiles_from
 from chainer_det.errors import UserError, listing, nearest
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.lone_config import completed
+from chainer_det.inference.onnx_model import (
+    Metadata,
+    OnnxModel,
+    exported_weights,
+    is_export,
+    read_export,
+)
 from chainer_det.inference.thresholds import Thresholds, ThresholdSetting
 from chainer_det.inference.weights import Weights
 from chainer_det.kernels.plug import Kernels, use_kernels, without_random_weights
@@ -30,7 +37,7 @@ from chainer_det.models.detr.network import DETR
 from chainer_det.models.detr.weights import COCO_IDS
 from chainer_det.registry import SLOTS
 from chainer_det.runs.folder import INFO, read_info
-from chainer_det.runs.stored_run import saved_config, weights_in
+from chainer_det.runs.stored_run import StoredRun, saved_config, weights_in
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.device import DeviceSetting, select_device, wants_gpu
 from chainer_det.runtime.gpu_settings import GPUSettings
@@ -49,9 +56,9 @@ def load_detector(
 ) -> Detector:
     """The detector of a run folder, with its "last" or "best" weights or those of a file.
 
-    `run` may also be "detr", which finds COCO's classes, or a config. A config's weights are
-    `weights`, or else its own `pretrained`. `tile` replaces the side of the run's tiles, and 0
-    turns them off. `insize` replaces the size of the network's input.
+    `run` may also be "detr", which finds COCO's classes, an ONNX export, or a config. A config's
+    weights are `weights`, or else its own `pretrained`. `tile` replaces the side of the run's
+    tiles, and 0 turns them off. `insize` replaces the size of the network's input.
     """
     overrides = [f"device={device}"]
     if tile is not None:
@@ -69,6 +76,8 @@ def run_folder(source: Path) -> Path | None:
 
 def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
     """A run's config, or any other, unchecked: its data and its GPU may be on another machine."""
+    if is_export(source):
+        return _tree_of_export(source, overrides)
     if run := run_folder(source):
         if not run.exists():
             raise UserError(f"{run} is not a run folder: no such folder{_what_works(run)}")
@@ -76,12 +85,27 @@ def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
     if source.suffix in (".npz", ".weights"):
         raise UserError(f"{source} holds only weights; give its CONFIG, and --weights {source}")
     tree = load_unchecked(source, ["device=auto", *overrides])
-    tree["data"] = tree.get("data") or Section()
-    if is_paths(tree["data"]):
-        tree["data"] = with_path(tree["data"], tree.origins["data"])
+    _complete_data(tree)
     for key in ("model", "data"):
         if not isinstance(tree.get(key), dict):
             raise UserError(f"{source}: needs `{key}`, as a mapping")
+    return tree
+
+
+def _complete_data(tree: Section) -> None:
+    tree["data"] = tree.get("data") or Section()
+    if is_paths(tree["data"]):
+        tree["data"] = with_path(tree["data"], tree.origins["data"])
+
+
+def _tree_of_export(file: Path, overrides: Iterable[str]) -> Section:
+    """Returns the config of the export's run, or only the overrides if that run is gone."""
+    about, tree = Metadata.of(read_export(file)), Section()
+    if (stored := exported_weights(about, file)) and stored.folder:
+        return saved_config(stored.folder, ["device=cpu", *overrides])
+    task = [f"task={name}" for name in about.tasks if name in get_args(TaskName)][-1:]
+    apply_overrides(tree, ["device=cpu", *task, *overrides])
+    _complete_data(tree)
     return tree
 
 
@@ -105,6 +129,8 @@ def open_detector(
     insize: int | Size | None = None,
 ) -> Detector:
     """`tree` is `saved_tree(source)`."""
+    if is_export(source) or is_export(weights):
+        return _open_export(source, tree, weights, comm, insize)
     node = checked_key(tree, "model", Model)
     if run := run_folder(source):
         info, loaded = read_info(run), Weights.at(weights_in(run, weights))
@@ -157,6 +183,32 @@ def open_detector(
     if hasattr(model, "use_preset"):
         model.use_preset("visualize")
     return Detector(model, info, kernels, n_threads, image_rule, tiles_from(tiles), thresholds, gpu)
+
+
+def _open_export(
+    source: Path, tree: Section, weights: str | Path, comm: Communicator, insize: int | Size | None
+) -> Detector:
+    """The ONNX file is `source`, or else `weights` for the run or config `source`."""
+    file = source if is_export(source) else Path(weights)
+    if is_export(source) and weights != "last":
+        raise UserError(f"{file} holds its own weights; leave out --weights")
+    if isinstance(checked_key(tree, "device", DeviceSetting), int):
+        raise UserError(f"{file} runs on the CPU; for a GPU, use the run that it came from")
+    n_threads = compute_threads(comm)
+    model = OnnxModel(read_export(file), n_threads)
+    if insize:
+        model.set_input_size(insize)
+    about = model.metadata
+    stored = exported_weights(about, file)  # They know which images the model has seen.
+    if run := run_folder(source):
+        if read_info(run)["label_names"] != about.label_names:
+            raise UserError(f"{file} is for other classes than {run}: {listing(about.label_names)}")
+        stored = stored or StoredRun.open(run)
+    setting: Any = checked_key(tree, "tiles", TilesSetting) if "tiles" in tree else "auto"
+    tiles = about.tiles if setting == "auto" else tiles_from(setting)
+    info = {"label_names": about.label_names, "category_ids": about.category_ids}
+    thresholds = Thresholds(stored, None, model.score_thresh, "the export")
+    return Detector(model, info, "fast", n_threads, about.reading, tiles, thresholds)
 
 
 def _set_input_size(model: chainer.Link, size: int | Size) -> None:

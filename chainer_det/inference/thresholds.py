@@ -34,15 +34,19 @@ class Thresholds:
         stored: StoredRun | None = None,
         run: Path | None = None,
         configured: ThresholdSetting = None,
+        configured_in: str = "the config",
     ) -> None:
         self.stored, self._run, self._configured = stored, run, configured
+        self._origin = f"from {configured_in}"
         self.best = stored.best_threshold(run) if stored else None
 
-    def save_best(self, value: float) -> None:
-        """Keep the threshold with the best F1 on the validation data, if there is a run folder."""
-        if self._run and self.stored:
-            save_threshold(self._run, self.stored.arrays, value)
-            self.best = self.stored.best_threshold(self._run)
+    def save_best(self, value: float) -> bool:
+        """Keep the threshold with the best F1 in the run folder, and return whether it is there."""
+        if not (self._run and self.stored):
+            return False
+        save_threshold(self._run, self.stored.arrays, value)
+        self.best = self.stored.best_threshold(self._run)
+        return self.best is not None
 
     def in_force(self, requested: ThresholdSetting) -> Threshold:
         """The requested threshold, or else the config's, or else the saved best, or else 0.5."""
@@ -50,7 +54,7 @@ class Thresholds:
         setting = "best" if setting is None else setting
         if setting != "best":
             require_valid(setting, "threshold")
-            return Threshold(setting, "from the config" if requested is None else "as given")
+            return Threshold(setting, self._origin if requested is None else "as given")
         if self.best is not None:
             return Threshold(self.best, "the best F1 on the validation data")
         if requested is None:

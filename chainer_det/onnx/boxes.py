@@ -1,22 +1,21 @@
-"""The ONNX counterparts of `models/decoding.py`."""
+"""Decodes and suppresses boxes in ONNX, as `models/decoding.py` does in NumPy."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from chainer_det.onnx import threshold
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.boxes import MAX_LOG_SCALE
 
-SCORE_THRESH = "score_thresh"  # The name of that constant.
-
 
 def rows(g: Graph, predictions: Value, width: int) -> Value:
-    """A map of predictions as one row an anchor."""
+    """Reshapes a map of predictions into one row for each anchor."""
     return g.Transpose(predictions, perm=[0, 2, 3, 1]).reshape(-1, width)
 
 
 def shifted(g: Graph, first_cell: np.ndarray, stride: float, feature_map: Value) -> Value:
-    """The boxes of the first cell, repeated for each cell of `feature_map`."""
+    """Repeats the boxes of the first cell at each cell of `feature_map`."""
     grid, step = g.Shape(feature_map).astype(np.float32), float(stride)
     down = g.Range(0.0, grid[2], 1.0).reshape(-1, 1, 1, 1) * [step, 0.0, step, 0.0]
     across = g.Range(0.0, grid[3], 1.0).reshape(1, -1, 1, 1) * [0.0, step, 0.0, step]
@@ -35,7 +34,7 @@ def extent(bbox: Value) -> Value:
 
 
 def for_both_corners(g: Graph, size: Value) -> Value:
-    """A height and width as four floats, to scale or clip boxes with."""
+    """Repeats a height and a width into four floats, to scale or clip boxes with."""
     return g.Tile(size, [2]).astype(np.float32)
 
 
@@ -48,7 +47,7 @@ def shortest_side(g: Graph, bbox: Value) -> Value:
 
 
 def suppress(g: Graph, bbox: Value, thresh: float, limit: int) -> Value:
-    """The positions kept, of boxes that are sorted best first."""
+    """Returns the positions of the boxes to keep. The boxes must be sorted best first."""
     # Ranks stand in for the logits, since OpenCV drops scores below 0.
     ranks = g.Range(g.Shape(bbox).astype(np.float32)[0], 0.0, -1.0).reshape(1, 1, -1)
     kept = g.NonMaxSuppression(bbox.expand(0), ranks, [limit], [float(thresh)])
@@ -72,16 +71,16 @@ def select_detections(
     fields: Sequence[Value] = (),
 ) -> list[Value]:
     """`bbox` is (classes, R, 4), and `scores` is (R, classes). Each of `fields` has R rows."""
-    threshold = g.constant([float(score_thresh)], SCORE_THRESH)
+    lowest = threshold.constant(g, score_thresh)
     scores, order = g.top(g.Transpose(scores), max_candidates)
     bbox = g.GatherND(bbox, order.expand(-1), batch_dims=1)
     # Each class is a batch of its own, so that it has its own boxes.
-    kept = g.NonMaxSuppression(bbox, scores.expand(1), [1 << 30], [float(nms_thresh)], threshold)
+    kept = g.NonMaxSuppression(bbox, scores.expand(1), [1 << 30], [float(nms_thresh)], lowest)
     kept = g.Gather(kept, [0, 2], axis=1)
     score, best = g.top(g.GatherND(scores, kept), max_detections)
     found, label = g.GatherND(bbox, kept[best]), g.Gather(kept[best], 0, axis=1)
     if vote_thresh:
-        # A spare row, since OpenCV cannot vote on no rows.
+        # OpenCV fails on empty arrays here, so a spare row is added and later dropped.
         found, classes = g.Concat(found, [[0.0] * 4], axis=0), g.Concat(label, [0], axis=0)
         voters, weights = bbox[classes], scores[classes]
         close = g.GreaterOrEqual(_ious(g, found.expand(1), voters), float(vote_thresh))
@@ -112,11 +111,6 @@ def without_rotated_repeats(g: Graph, found: Sequence[Value], nms_thresh: float)
     rivals = g.And(g.Equal(label.expand(1), label), g.Less(places.expand(1), places))
     goes = g.And(g.And(holds, overlaps), rivals).astype(np.float32)
     return g.Slice(g.Less(g.ReduceMax(goes, axes=[0], keepdims=0), 0.5), [0], [-1]).positions()
-
-
-def reaching_threshold(g: Graph, score: Value, score_thresh: float) -> Value:
-    """Returns the positions of the scores that are `score_thresh` or more."""
-    return g.GreaterOrEqual(score, g.constant([float(score_thresh)], SCORE_THRESH)).positions()
 
 
 def without_empty(g: Graph, bbox: Value, *columns: Value) -> list[Value]:

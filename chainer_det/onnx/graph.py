@@ -10,7 +10,7 @@ from chainer_det.errors import import_extra
 if TYPE_CHECKING:
     import onnx
 
-# What a node takes: another node's value, or a constant.
+# A node takes another node's value, or a constant.
 Operand: TypeAlias = "Value | np.ndarray | np.generic | float | Sequence[float]"
 Shape = Sequence[int | str]  # A name stands for a length that varies.
 
@@ -59,14 +59,14 @@ class Graph:
         return Value(self, name)
 
     def top(self, scores: "Value", most: int | None) -> list["Value"]:
-        """The highest values along the last axis, in order, and their positions."""
+        """Returns the highest values along the last axis, in order, and their positions."""
         length = self.Shape(scores, start=-1)
         return self.node("TopK", (scores, self.Min(length, [most]) if most else length), 2, {})
 
     def model(
         self, inputs: dict[str, Shape], outputs: dict[str, tuple["Value", type, Shape]]
     ) -> "onnx.ModelProto":
-        """`inputs` are float32, and given by their shapes."""
+        """Returns the finished model. `inputs` gives the shape of each float32 input."""
         helper = self.onnx.helper
 
         def declared(name: str, kind: type, shape: Shape) -> "onnx.ValueInfoProto":
@@ -108,11 +108,11 @@ class Value:
         return self.graph.Div(self, other)
 
     def __getitem__(self, rows: Operand) -> "Value":
-        """Along the first axis, by position."""
+        """Takes rows by their positions along the first axis."""
         return self.graph.Gather(self, rows)
 
     def last(self, start: int, stop: int) -> "Value":
-        """A slice of the last axis."""
+        """Slices the last axis."""
         return self.graph.Slice(self, [start], [stop], [-1])
 
     def reshape(self, *shape: int) -> "Value":
@@ -127,5 +127,5 @@ class Value:
         )
 
     def positions(self) -> "Value":
-        """Where a 1-D mask is true."""
+        """Returns the positions at which a 1-D mask is true."""
         return self.graph.NonZero(self)[0]

@@ -1,4 +1,4 @@
-"""The ONNX counterparts of `models/inputs.py`."""
+"""Turns an image into a network's input in ONNX, as `models/inputs.py` does in NumPy."""
 
 import numpy as np
 
@@ -22,5 +22,5 @@ def fit_inside(g: Graph, size: Value, frame: Size) -> Value:
 
 
 def pad_to(g: Graph, x: Value, size: Value, padded: Operand) -> Value:
-    """Add zeros below and to the right of a batch of `size`."""
+    """Adds zeros below and to the right of a batch of `size`."""
     return g.Pad(x, g.Concat([0] * 6, g.Sub(padded, size), axis=0))

@@ -11,7 +11,7 @@ from chainer_det.errors import UserError
 from chainer_det.kernels.plug import observing_functions
 from chainer_det.onnx.graph import Graph, Operand, Value
 
-# The mode is ONNX's default, which OpenCV needs spelt out.
+# OpenCV needs the mode spelt out, although it is ONNX's default.
 _NEAREST = {
     "mode": "nearest",
     "coordinate_transformation_mode": "asymmetric",
@@ -22,7 +22,10 @@ _NEAREST = {
 def trace(
     graph: Graph, network: Callable[..., Sequence[Variable]], x: Value, shape: tuple[int, ...]
 ) -> list[Value]:
-    """The values of `network(x)`. Convolution and pooling then work on other sizes too."""
+    """Returns the values of `network(x)`, after running it on zeros of `shape`.
+
+    Convolutions and pooling also work on other sizes.
+    """
     example = Variable(np.zeros(shape, np.float32))
     # The variables are kept, so that no id is used twice.
     known: dict[int, tuple[Variable, Value]] = {id(example): (example, x)}
@@ -74,13 +77,13 @@ def _deconvolution(g: Graph, f: FunctionNode, *inputs: Operand) -> Value:
 
 
 def _linear(g: Graph, f: FunctionNode, x: Value, weights: Operand, *bias: Operand) -> Value:
-    """With the weights first, as OpenCV fails on a Gemm whose number of rows varies."""
-    product = g.Transpose(g.MatMul(weights, g.Transpose(x)))
+    """Avoids Gemm, on which OpenCV fails if the number of rows varies."""
+    product = g.MatMul(x, g.Transpose(weights))
     return product + bias[0] if bias else product
 
 
 def _resizing(g: Graph, f: FunctionNode, x: Value) -> Value:
-    """To the size that it had when it was traced."""
+    """Resizes to the size that the output had when it was traced."""
     size = list(f.shapes[1])
     if f.mode == "nearest":
         options = _NEAREST

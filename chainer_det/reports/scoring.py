@@ -21,8 +21,9 @@ from chainer_det.data.splits import OTHER_CLASSES, SPLITS, Splits, absent_classe
 from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.loading import open_detector, run_folder, saved_tree
+from chainer_det.inference.onnx_model import OnnxModel, is_export
 from chainer_det.models.detector_model import DetectorModel, tasks_of
-from chainer_det.models.detr.network import DETR
+from chainer_det.models.detr.weights import COCO_IDS
 from chainer_det.reports.advice import advise
 from chainer_det.reports.reading_results import read_results
 from chainer_det.reports.scored_run import ScoredRun
@@ -40,6 +41,10 @@ from chainer_det.tasks.scoring import score_tasks
 N_EXAMPLES = 6  # The images whose whole predictions are kept for the report.
 
 logger = logging.getLogger(__name__)
+
+
+class AbsentSplit(UserError):
+    """The config lacks the split that was asked for."""
 
 
 def evaluate(
@@ -80,19 +85,57 @@ def score_run(
     comm = context.comm
     detector = open_detector(source, tree, weights, comm, insize)
     detector.use_preset("evaluate")
-    # DETR was not trained on this data, so it is scored on the classes that both have.
-    is_ready_made = isinstance(detector.model, DETR)
-    if is_ready_made or (config["data"]["as_is"] and detector.predictor):
-        config["data"] |= {"as_is": False, "classes": detector.label_names}
-    if not run_folder(source):  # The weights say how images are read, where the config does not.
-        for key, value in vars(detector.image_rule).items():
-            if (
-                config["data"].get(key) in (None, "auto")
-                and detector.stored
-                and detector.stored.config
-            ):
-                config["data"][key] = value
-    guard = guard_for(config["data"], detector.stored, is_own_data=True, trains=False)
+    splits = _read_data(config, detector, source, split, comm)
+    scored = _score(config, detector, splits.datasets[split], context, split)
+    if comm.rank != 0:
+        return None, detector
+    if scored.boxes:
+        is_ready_made, run = _is_ready_made(detector), run_folder(source)
+        if is_ready_made or (run and not read_info(run)["label_names"]):
+            classes = scored.scores["classes"]
+            scored.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
+        scored.scores["advice"] = [] if is_ready_made else advise(scored.scores, split)
+    scored.facts = _facts(detector.stored, splits, split)
+    if file := next(filter(is_export, (source, weights)), None):
+        scored.facts |= {"weights": str(file), "iteration": None, "finished": None}
+        if not (detector.stored or _is_ready_made(detector)):
+            logger.warning(
+                f"The run of {file} was not found, so any images that it trained on are scored "
+                f"too. To leave them out, give that run, with --weights {file}."
+            )
+    return scored, detector
+
+
+def labelled_split(
+    source: Path, overrides: Sequence[str], split: str, detector: Detector
+) -> DetectionDataset:
+    """Returns the images that `eval` would score for this split, with their labels."""
+    config = _config_to_score(saved_tree(source, overrides), overrides, split, source)
+    dataset = _read_data(config, detector, source, split, Alone()).datasets[split]
+    views = (task.labelled(dataset, detector.label_names) for task in detector.tasks)
+    view = dataset if isinstance(dataset, DetectionDataset) else next(filter(None, views), None)
+    if view is None:
+        raise UserError(f"data.{split} does not yield images with labels that this model predicts")
+    return view
+
+
+def _is_ready_made(detector: Detector) -> bool:
+    """Tells whether the model has COCO's classes from published weights, as `detr` has."""
+    return detector.category_ids == COCO_IDS and not detector.stored
+
+
+def _read_data(
+    config: Config, detector: Detector, source: Path, split: str, comm: Communicator
+) -> Splits:
+    """Reads the data with the detector's classes, and without the images that it has seen."""
+    data, stored, is_ready_made = config["data"], detector.stored, _is_ready_made(detector)
+    if is_ready_made or (data["as_is"] and detector.predictor):
+        data |= {"as_is": False, "classes": detector.label_names}
+    knows_its_rule = isinstance(detector.model, OnnxModel) or (stored and stored.config)
+    if knows_its_rule and not run_folder(source):
+        rule = vars(detector.image_rule)
+        data |= {key: value for key, value in rule.items() if data.get(key) in (None, "auto")}
+    guard = guard_for(data, stored, is_own_data=True, trains=False)
     splits = build_data(config, comm, detector.label_names, guard)
     for problem in splits.problems.get(split, ()):
         if problem.kind in (SEEN, TRAINED_ON):
@@ -102,16 +145,7 @@ def score_run(
             if len(absent_classes(splits.datasets[split])) == len(detector.label_names):
                 raise UserError(f"data.{split} has none of COCO's classes: {problem}\n{mend}")
             logger.warning(f"data.{split}: {problem}\n{mend}")
-    scored = _score(config, detector, splits.datasets[split], context, split)
-    if comm.rank != 0:
-        return None, detector
-    if scored.boxes:
-        if is_ready_made or ((run := run_folder(source)) and not read_info(run)["label_names"]):
-            classes = scored.scores["classes"]
-            scored.scores["classes"] = {name: row for name, row in classes.items() if row["boxes"]}
-        scored.scores["advice"] = [] if is_ready_made else advise(scored.scores, split)
-    scored.facts = _facts(detector.stored, splits, split)
-    return scored, detector
+    return splits
 
 
 def _score(
@@ -123,7 +157,8 @@ def _score(
         task.check(dataset, f"data.{split}")
     of_masks = _extension(config, "SemanticSegmentationEvaluator")
     has_own_evaluator = {BOXES, CLASS_MASKS} & set(tasks) and (is_ours or of_masks)
-    values = {} if has_own_evaluator else _chain_values(config, detector, dataset, context)
+    uses_chain = not (has_own_evaluator or isinstance(detector.model, OnnxModel))
+    values = _chain_values(config, detector, dataset, context) if uses_chain else {}
     names = of_masks.get("label_names") or config["data"].get("classes") or ()
     if CLASS_MASKS not in tasks:
         names = detector.label_names
@@ -186,8 +221,7 @@ def keep_threshold(
     is_own = split == "valid" and all(text.startswith("device=") for text in overrides)
     if not (scored.boxes and best and best["f1"] > 0 and is_own):
         return False
-    detector.thresholds.save_best(best["threshold"])
-    return detector.thresholds.best is not None
+    return detector.thresholds.save_best(best["threshold"])
 
 
 def score_file(source: str, overrides: Iterable[str], results: Path, split: str) -> ScoredRun:
@@ -245,9 +279,7 @@ def _chain_values(config: Config, detector: Detector, dataset: Dataset, context:
 
 def _require_split(data: Mapping[str, object], split: str, source: object) -> None:
     if not data.get(split):
-        raise UserError(
-            f"{source} has no data.{split}; name one, as in 'data.{split}={{type: VOC, root: DIR}}'"
-        )
+        raise AbsentSplit(f"{source} has no data.{split}; name one, as in data.{split}=PATH")
 
 
 def _config_to_score(tree: Section, overrides: Sequence[str], split: str, source: Path) -> Config:

@@ -17,6 +17,7 @@ from chainer_det.errors import UserError
 
 # This release writes these versions.
 CONFIG_FORMAT = 3  # Up to 2, a config called it `data.version`.
+EXPORT_FORMAT = 1
 RUN_FORMAT = 1
 SNAPSHOT_FORMAT = 2
 THRESHOLDS_FORMAT = 1

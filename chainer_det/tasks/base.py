@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -110,6 +110,20 @@ class Task(abc.ABC):
     def columns(self, found: Prediction) -> dict[str, list[Any]]:
         """Returns this task's columns of `detections.json`. A column `label` names the class."""
         return {}
+
+    @abc.abstractmethod
+    def exported(
+        self, found: Prediction, outputs: Mapping[str, Array], n_classes: int
+    ) -> Prediction:
+        """Returns `found` with this task's answer, which it takes from an export's outputs."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the settings that an export stores, from which `from_json` builds the task."""
+        return vars(self)
+
+    @classmethod
+    def from_json(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(**settings)
 
     @abc.abstractmethod
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:

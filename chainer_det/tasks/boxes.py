@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -120,10 +120,15 @@ class Boxes(Task):
             "score": objects.score.astype(float).round(6).tolist(),
         }
 
+    def exported(
+        self, found: Prediction, outputs: Mapping[str, Array], n_classes: int
+    ) -> Prediction:
+        return replace(found, instances=exported_boxes(outputs))
+
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
         matched: list[bool] = []
         for found, outputs in zip(ours, theirs):
-            exported = Instances(outputs["boxes"], outputs["labels"], score=outputs["scores"])
+            exported = exported_boxes(outputs)
             for pair in ((found.instances, exported), (exported, found.instances)):
                 matched += [row.any() for row in same_detections(*pair)[1]]
         return float(np.mean(matched)) if matched else 0
@@ -217,6 +222,10 @@ class BoxResults(Results):
             "detected": self._names[found.label[suspect.detection]],
             "labelled": None if box is None else self._names[truth.label[box]],
         }
+
+
+def exported_boxes(outputs: Mapping[str, Array]) -> Instances:
+    return Instances(outputs["boxes"], outputs["labels"], score=outputs["scores"])
 
 
 def same_detections(detections: Instances, others: Instances) -> tuple[Instances, Array]:

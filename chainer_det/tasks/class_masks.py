@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,6 +31,7 @@ from chainer_det.tasks.boxes import Boxes
 _PIXELS_AT_ONCE = 1 << 22  # `bincount` copies its input as int64.
 
 
+@dataclass(frozen=True)
 class ClassMasks(Task):
     name = "class_masks"
     member = "class_mask"
@@ -93,6 +95,11 @@ class ClassMasks(Task):
 
     def arrays(self, found: Prediction) -> dict[str, Any]:
         return {"mask": found.class_mask}
+
+    def exported(
+        self, found: Prediction, outputs: Mapping[str, Array], n_classes: int
+    ) -> Prediction:
+        return replace(found, class_mask=outputs["mask"].astype(np.int16))
 
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
         return min(np.mean(out["mask"] == found.class_mask) for found, out in zip(ours, theirs))

@@ -1,7 +1,7 @@
 """The task of giving a whole image one class, or any number of classes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -106,6 +106,13 @@ class ImageLabels(Task):
     def columns(self, found: Prediction) -> dict[str, list[Any]]:
         labels, scores = found.labels_and_scores()
         return {"label": labels.tolist(), "score": scores.astype(float).round(6).tolist()}
+
+    def exported(
+        self, found: Prediction, outputs: Mapping[str, Array], n_classes: int
+    ) -> Prediction:
+        scores = np.full(n_classes, np.nan, np.float32)
+        scores[outputs["labels"]] = outputs["scores"]
+        return replace(found, image_labels=scores)
 
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
         # Most of many classes have a score near 0 on both sides, so the worst class decides.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import cv2
@@ -57,6 +58,16 @@ class InstanceMasks(RegionTask):
     def arrays(self, found: Prediction) -> dict[str, Any]:
         """A result adds `instance_masks` itself, since they need the size of its image."""
         return {}
+
+    def exported_field(self, output: Array, bbox: Array) -> Outlines:
+        extent = bbox[:, 2:] - bbox[:, :2]
+        grids = extent.clip(EXPORTED_SIDE, 4 * EXPORTED_SIDE).astype(
+            int
+        )  # Large ones are smoothed.
+        masks = (cv2.resize(mask, grid[::-1]) >= 0.5 for mask, grid in zip(output, grids.tolist()))
+        outlines = Outlines.of(Patch(0, 0, mask).run_lengths() for mask in masks)
+        scales = np.eye(2) * (extent / grids)[:, None]
+        return replace(outlines, matrix=np.concatenate([scales, bbox[:, :2, None]], axis=2))
 
     def is_repeated(self, ours: Instances, theirs: Array) -> bool:
         (top, left, bottom, right), size = ours.bbox[0], np.ceil(ours.bbox[0, 2:]).astype(int) + 1

@@ -1,8 +1,8 @@
 """The task of placing named points on each object, with COCO's scores for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -103,6 +103,16 @@ class KeypointTask(ShapeTask):
         own = found.instances.fields[self.field]
         rows = np.concatenate([own.points[..., ::-1], own.visibility[..., None]], axis=2)
         return {"keypoints": rows, "keypoint_names": list(own.names)}
+
+    def as_json(self) -> dict[str, Any]:
+        return {"names": self.names, "flip_idx": self.mirrored, "sigmas": self.sigmas}
+
+    @classmethod
+    def from_json(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(KeypointSettings(**settings))
+
+    def exported_field(self, output: Array, bbox: Array) -> Keypoints:
+        return Keypoints(output[..., :2], output[..., 2], self.names, self.mirrored)
 
     def is_repeated(self, ours: Instances, theirs: Array) -> bool:
         own = ours.fields[self.field]

@@ -45,6 +45,9 @@ class RotatedBoxes(RegionTask):
     def arrays(self, found: Prediction) -> dict[str, Any]:
         return {"corners": found.instances.fields[self.field].points[..., ::-1].copy()}
 
+    def exported_field(self, output: Array, bbox: Array) -> Corners:
+        return Corners(output)
+
     def is_repeated(self, ours: Instances, theirs: Array) -> bool:
         """The same box may start at any of its corners."""
         gaps = np.abs(ours.fields[self.field].points[0, :, None] - theirs).max(axis=2)

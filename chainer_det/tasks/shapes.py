@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,10 +16,10 @@ from chainer_det.metrics.coco import LIMIT
 from chainer_det.metrics.shapes import Matched, Overlaps, class_ap, match_shapes
 from chainer_det.metrics.voc import mean_of_known
 from chainer_det.structures.boxes import Array, Size, box_areas, intersections
-from chainer_det.structures.instances import Instances
+from chainer_det.structures.instances import Field, Instances
 from chainer_det.structures.samples import Prediction, Record, Sample
 from chainer_det.tasks.base import Results, Scores, Table, Task, numbers, score_table
-from chainer_det.tasks.boxes import same_detections
+from chainer_det.tasks.boxes import exported_boxes, same_detections
 
 # For one detection and some true objects, gives the areas: in common, its own, and theirs.
 Areas = Callable[[int, Array], tuple[ArrayLike, float, ArrayLike]]
@@ -52,6 +53,10 @@ class ShapeTask(Task):
     @abc.abstractmethod
     def is_repeated(self, ours: Instances, theirs: Array) -> bool:
         """Returns whether an export's row of the output is the shape of our one object."""
+
+    @abc.abstractmethod
+    def exported_field(self, output: Array, bbox: Array) -> Field:
+        """Turns the task's output of an export into the field, for the objects in `bbox`."""
 
     def labelled(
         self, dataset: Dataset, label_names: Sequence[str] = ()
@@ -114,11 +119,17 @@ class ShapeTask(Task):
             pixels, objects.bbox, objects.label, label_names, score, enlarge, ids, traces
         )
 
+    def exported(
+        self, found: Prediction, outputs: Mapping[str, Array], n_classes: int
+    ) -> Prediction:
+        (name,), objects = self.onnx_outputs, found.instances
+        shapes = self.exported_field(outputs[name], objects.bbox)
+        return replace(found, instances=objects.replace(**{self.field: shapes}))
+
     def agreement(self, ours: Sequence[Prediction], theirs: Sequence[Mapping[str, Array]]) -> float:
         (name,), repeated = self.onnx_outputs, []
         for found, outputs in zip(ours, theirs):
-            exported = Instances(outputs["boxes"], outputs["labels"], score=outputs["scores"])
-            best, is_same = same_detections(found.instances, exported)
+            best, is_same = same_detections(found.instances, exported_boxes(outputs))
             repeated += [
                 any(self.is_repeated(best[[i]], shape) for shape in outputs[name][twins])
                 for i, twins in enumerate(is_same)

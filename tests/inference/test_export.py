@@ -8,11 +8,12 @@ import pytest
 
 from chainer_det import load_detector
 from chainer_det.data import Shapes
-from chainer_det.inference.onnx_model import build_onnx
+from chainer_det.inference.export import build_onnx
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.faster_rcnn.pyramid import FasterRCNNFPNResNet50
 from chainer_det.models.faster_rcnn.vgg import FasterRCNNVGG16
 from chainer_det.models.ssd.network import SSD300
+from chainer_det.tasks.boxes import same_detections
 from tests.support import classifier, experiment, train
 
 IMAGE = np.ascontiguousarray(Shapes("export test", 1, 160)[0][0][:, :117])
@@ -33,6 +34,24 @@ def assert_same_detections(session, model, share=1.0):
     assert np.mean(found) >= share
 
 
+def assert_same_answers(ours, theirs):
+    """Compares two `Prediction`s, with their masks, classes and the shapes of their objects."""
+    if ours.image_labels is not None:
+        np.testing.assert_allclose(theirs.image_labels, ours.image_labels, atol=2e-3)
+    if ours.class_mask is not None:
+        assert np.mean(theirs.class_mask == ours.class_mask) > 0.98
+    best, is_same = same_detections(ours.instances, theirs.instances)
+    assert is_same.any(axis=1).sum() >= 0.9 * len(best)
+    assert theirs.instances.fields.keys() == ours.instances.fields.keys()
+    for row, twin in zip(*is_same.nonzero()):
+        own, other = best[[row]].fields, theirs.instances[[twin]].fields
+        for name in own.keys() & {"keypoints", "corners"}:
+            np.testing.assert_allclose(other[name].points, own[name].points, atol=2)
+        if "outlines" in own:
+            a, b = (fields["outlines"].patch(0, IMAGE.shape[1:]) for fields in (own, other))
+            assert a.common_area(b) >= 0.8 * max(a.area, b.area) - 4
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -42,7 +61,7 @@ def assert_same_detections(session, model, share=1.0):
 def test_the_file_predicts_what_the_run_does(cli, family, settings):
     experiment(family)
     train("run", "stop=[2,iteration]", "optimizer.lr=1e-3", "extensions=null", *settings)
-    cli("export", "run", "--out", "model.onnx")
+    cli("export", "run", "--out", "model.onnx", "--threshold", 0.01)
     onnx.checker.check_model("model.onnx", full_check=True)
     names = [node.name for node in onnx.load("model.onnx").graph.node]
     assert all(names) and len(set(names)) == len(names)  # ONNX Runtime 1.20 needs this.

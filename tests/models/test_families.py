@@ -7,18 +7,19 @@ from pathlib import Path
 
 import chainer
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from chainercv.utils import assert_is_detection_link
 
-from chainer_det import load_detector
+from chainer_det import evaluate, export, load_detector
 from chainer_det.data import Shapes
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.train_chain import TrainChain
 from chainer_det.registry import FAMILIES, family_of
 from chainer_det.tasks.boxes import BOXES
 from tests import support
-from tests.inference.test_export import IMAGE, assert_same_detections
+from tests.inference.test_export import IMAGE, assert_same_answers, assert_same_detections
 from tests.support import ALL_MODELS, ROOT, arrays, build, logged, needs_mpi, train, write
 
 SETTINGS = ["stop=[4,iteration]", "optimizer.lr=1e-3"]
@@ -130,6 +131,20 @@ def test_its_export_predicts_the_same(project, cli):
     detector.use_preset("evaluate")
     detector.score_thresh = 0.001
     assert_same_detections(onnxruntime.InferenceSession("model.onnx"), detector, 0.97)
+    pixels = IMAGE.transpose(1, 2, 0)
+    ours, theirs = (own.find([pixels], 0.001)[0] for own in (detector, load_detector("model.onnx")))
+    assert_same_answers(ours, theirs)
+
+
+def test_its_export_in_8_bits_scores_as_printed(project, cli):
+    figures = export("run", "int8.onnx", int8=True).figures
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load("int8.onnx").graph.node}
+    for name, source in (("float32", "run"), ("int8", "int8.onnx")):
+        scores = evaluate(source)
+        titles = (pair for task in load_detector(source).tasks for pair in task.titles.items())
+        expected = {title: scores[key] for key, title in titles if key in scores}
+        printed = dict(list(figures[name].items())[3:])
+        assert printed == pytest.approx(expected, abs=0.02 * (source == "run"))
 
 
 def test_it_is_checked_and_scored(project, cli):

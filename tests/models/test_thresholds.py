@@ -8,7 +8,7 @@ import pytest
 from chainer_det.data import Shapes
 from chainer_det.data.images import to_chw
 from chainer_det.data.tiles import Tiles
-from chainer_det.inference.onnx_model import build_onnx
+from chainer_det.inference.export import build_onnx
 from chainer_det.models.decoding import select_detections
 from chainer_det.models.detector_model import predictor_of
 from chainer_det.models.tiled import in_tiles

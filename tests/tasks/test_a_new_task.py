@@ -59,6 +59,9 @@ class Widths(Task):
     def columns(self, found):
         return {"half_width": (found.instances.fields["width"] / 2).tolist()}
 
+    def exported(self, found, outputs, n_classes):
+        return found
+
     def agreement(self, ours, theirs):
         return 1
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from chainer_det.models.classifier.network import Classifier
-from chainer_det.onnx.boxes import SCORE_THRESH
+from chainer_det.onnx import threshold
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.onnx.tracing import trace
 
@@ -15,8 +15,7 @@ def onnx_graph(g: Graph, model: Classifier, image: Value) -> list[Value]:
     pooled = g.ReduceMean(features, axes=[2, 3], keepdims=0)
     logits = g.Gemm(pooled, model.fc.W.array, model.fc.b.array, transB=1)
     score, label = g.top((g.Sigmoid if model.multi_label else g.Softmax)(logits)[0], None)
-    threshold = g.constant(np.array([model.score_thresh], np.float32), SCORE_THRESH)
-    sure = g.GreaterOrEqual(score, threshold).positions()
+    sure = threshold.reaching(g, score, model.score_thresh)
     return [label[sure], score[sure]]
 
 

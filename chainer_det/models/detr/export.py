@@ -2,7 +2,7 @@
 
 from chainer_det.models.detr.network import DETR, TO_CORNERS
 from chainer_det.models.detr.weights import COCO_IDS
-from chainer_det.onnx import boxes
+from chainer_det.onnx import boxes, threshold
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.onnx.images import network_input, resized
 from chainer_det.onnx.tracing import trace
@@ -18,7 +18,7 @@ def onnx_graph(g: Graph, model: DETR, image: Value) -> list[Value]:
 
     score, label = g.top(g.Gather(probabilities, list(COCO_IDS.values()), axis=1), 1)
     score, order = g.top(score.reshape(-1), None)
-    sure = boxes.reaching_threshold(g, score, model.score_thresh)
+    sure = threshold.reaching(g, score, model.score_thresh)
     bbox = g.MatMul(fractions, TO_CORNERS) * boxes.for_both_corners(g, original)
     bbox, label = boxes.clip(g, bbox, original)[order[sure]], label.reshape(-1)[order[sure]]
     return boxes.without_empty(g, bbox, label, score[sure])

@@ -65,7 +65,7 @@ class DETR(DetectorModel):
     def use_preset(self, preset: str) -> None:
         if preset not in ("visualize", "evaluate"):
             raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.8 if preset == "visualize" else self.lowest_score
+        self.score_thresh = 0.9 if preset == "visualize" else self.lowest_score
 
     def check_pretrained(self, source: str | Path) -> None:
         require_source(source, list(PUBLISHED))

@@ -13,7 +13,7 @@ from chainercv.links.model import yolo
 
 from chainer_det.data import Shapes
 from chainer_det.errors import UserError
-from chainer_det.inference.onnx_model import build_onnx
+from chainer_det.inference.export import build_onnx
 from chainer_det.kernels.plug import use_kernels
 from chainer_det.models.weights.npz import arrays_of
 from chainer_det.models.yolo import network
