@@ -145,4 +145,4 @@ if __name__ == "__main__":
         if sys.argv[1] in ("step", "shares"):  # The others share the caller's folder.
             os.chdir(scratch)
         cases = (step, shares, export, predict, onnx_predict, recipes)
-        common.serve({case.__name__: case for case in cases})  # type: ignore[misc]
+        common.serve({case.__name__: case for case in cases})

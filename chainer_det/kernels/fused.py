@@ -92,7 +92,7 @@ def _on_cpu(
     shortcut: Array | None,
     *terms: Array,
 ) -> Array:
-    folded = np.empty((2, len(W)), np.float32)
-    norm_terms.of_stored(*terms, float(eps), folded)
+    (gamma, beta, mean, var), folded = terms, np.empty((2, len(W)), np.float32)
+    norm_terms.of_stored(gamma, beta, mean, var, float(eps), folded)
     finish = Finish(folded[0], folded[1], None if shortcut is None else to_nhwc(shortcut), relu)
     return to_nchw(convolution.convolve(to_nhwc(x), W, finish, window, out_size))

@@ -178,7 +178,7 @@ def _origin(settings: Hyperparameter) -> Hashable:
     if len(own) == 1 and type(settings) is Hyperparameter:
         return _origin(own["_parent"])
     items = (item for item in own.items() if item[0] != "_parent")
-    return type(settings), *items, _origin(own["_parent"])
+    return id(type(settings)), tuple(items), _origin(own["_parent"])
 
 
 def _clipping_factor(many: ModuleType, grads: Sequence[NdArray], hook: GradientClipping) -> NdArray:

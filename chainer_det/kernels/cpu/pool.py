@@ -82,7 +82,7 @@ def parallel_for(n_items: int, work: Callable[[int, int], object], min_items: in
             errors.append(error)
 
     callback = _PythonTask(task)
-    address = ctypes.cast(callback, ctypes.c_void_p).value
+    address = ctypes.cast(callback, ctypes.c_void_p).value or 0
     _run(_own.pool.with_threads(n_threads), address, n_items, n_threads, n_threads)
     jobs.clear()
     if errors:
@@ -99,7 +99,8 @@ class _Pool:
         """Returns the pool's array, once it has so many threads, the caller included."""
         while len(self._workers) < n_threads - 1:
             number, (source, sink) = len(self._workers) + 1, os.pipe()
-            _serve.compile((numba.typeof(self._state), types.int64, types.int64))
+            kinds = (numba.typeof(self._state), types.int64, types.int64)
+            _serve.compile(kinds)  # type: ignore[attr-defined]
             self._state[_THREADS + number * _PER_THREAD + _PIPE] = sink
             arguments = (self._state, number, source)
             worker = threading.Thread(target=_serve, args=arguments, name="kernel", daemon=True)
@@ -212,7 +213,7 @@ _load, _add, _swap = map(_atomic, ("load", "add", "xchg"))
 
 
 @inline
-def _take_pieces(pool: Pointer, thread: int) -> None:
+def _take_pieces(pool: Array, thread: int) -> None:
     n_items, n_pieces, n_threads = pool[_N_ITEMS], pool[_N_PIECES], pool[_N_THREADS]
     for turn in range(n_threads):
         owner = (thread + turn) % n_threads

@@ -87,7 +87,8 @@ def _convolve(
     x: Array, W: Array, backward: bool, finish: Finish, pad: Pair, step: int, out_size: Pair
 ) -> Array:
     depth, n_out = x.shape[3], W.shape[1 if backward else 0]
-    x, tiles, pad = pad_channels(x, LANES), _tiles(len(x), *out_size, step), (*map(int, pad),)
+    x, tiles = pad_channels(x, LANES), _tiles(len(x), *out_size, step)
+    pad = (int(pad[0]), int(pad[1]))
     y, terms = empty(len(x), *out_size, round_up(n_out, LANES)), finish.terms(n_out)
     n_panels, tile = -(-n_out // PANEL), scratch("tile", 36 * x.shape[3])
     if _has_few_tiles(len(tiles), n_out):
@@ -98,7 +99,7 @@ def _convolve(
         )
         filters = scratch("operand", 36 * (_DEPTH * PANEL + 16))
         buffers = (filters, scratch("products", 36 * (len(rows) * PANEL + 16)), tile)
-        operands = (inputs, spacing[0], rows, W, backward, depth, tiles, step)
+        operands: tuple[object, ...] = (inputs, spacing[0], rows, W, backward, depth, tiles, step)
         _compute_panels(n_panels, 1, *operands, terms, y, *buffers)
     else:
         filters, spacing = empty(n_panels, 36 * (depth * PANEL + 16)), _spacing(_BLOCK, x.shape[3])

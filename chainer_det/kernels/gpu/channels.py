@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Callable
 from types import NotImplementedType
+from typing import TypeAlias
 
 import numpy as np
 from chainer.backends import cuda
@@ -22,7 +23,7 @@ from chainer_det.kernels.recording import computed
 
 Shape = tuple[int, ...]
 Arrays = tuple[cuda.ndarray, ...]
-Optional = cuda.ndarray | None
+MaybeArray: TypeAlias = "cuda.ndarray | None"
 
 _THREADS = 256  # In a block, at most.
 _VALUES_A_THREAD = 8  # At least, unless the channel is very small.
@@ -141,7 +142,7 @@ def finishing(shape: Shape, eps: float, relu: bool) -> Callable[..., cuda.ndarra
     """Applies fixed batch norm, adds a shortcut and applies ReLU, in place where it can."""
     launch, numbers = _launcher("finish_layer", shape), (np.float32(eps), np.int32(relu))
 
-    def run(y: cuda.ndarray, shortcut: Optional, *terms: cuda.ndarray) -> cuda.ndarray:
+    def run(y: cuda.ndarray, shortcut: MaybeArray, *terms: cuda.ndarray) -> cuda.ndarray:
         y = _dense(y)
         launch(y, _dense(shortcut), *map(_dense, terms), *numbers)
         return y
@@ -152,7 +153,7 @@ def finishing(shape: Shape, eps: float, relu: bool) -> Callable[..., cuda.ndarra
 def frozen_gradient(shape: Shape, eps: float) -> Callable[..., cuda.ndarray]:
     launch, number = _launcher("frozen_gradient", shape), np.float32(eps)
 
-    def run(*gy_y_gamma_var: Optional) -> cuda.ndarray:
+    def run(*gy_y_gamma_var: MaybeArray) -> cuda.ndarray:
         gx = cuda.ndarray(shape, np.float32)
         launch(*map(_dense, gy_y_gamma_var), number, gx)
         return gx
@@ -208,10 +209,10 @@ def batch_norm(
     beta: cuda.ndarray,
     eps: float,
     decay: float,
-    running_mean: Optional,
-    running_var: Optional,
+    running_mean: MaybeArray,
+    running_var: MaybeArray,
     **_: object,
-) -> tuple[Optional, ...] | NotImplementedType:
+) -> tuple[MaybeArray, ...] | NotImplementedType:
     running = (running_mean, running_var)
     if not _covers(implementation, axis, x, gamma, beta, *running):
         return NotImplemented
@@ -220,7 +221,7 @@ def batch_norm(
     shape, numbers = x.shape, (np.float32(eps), np.float32(decay))
     sum_pieces, launch = _summing(shape), _launcher("batch_norm", shape)
 
-    def run(*arrays: Optional) -> Arrays:
+    def run(*arrays: MaybeArray) -> Arrays:
         x, gamma, beta, *running = map(_dense, arrays)
         results = _map_and_two_vectors(shape)
         launch(sum_pieces(x, x), x, gamma, beta, *numbers, *running, *results)
@@ -243,7 +244,7 @@ def batch_norm_backward(
     inv_std: cuda.ndarray,
     *_: object,
     **__: object,
-) -> tuple[Optional, ...] | NotImplementedType:
+) -> tuple[MaybeArray, ...] | NotImplementedType:
     if not _covers(implementation, axis, x, gy, gamma, mean, inv_std):
         return NotImplemented
     shape = x.shape
@@ -273,13 +274,13 @@ def _elementwise(name: str, *inputs: cuda.ndarray) -> Arrays | NotImplementedTyp
     return computed(run, *inputs)
 
 
-def _covers(implementation: object, axis: Shape, *arrays: Optional) -> bool:
+def _covers(implementation: object, axis: Shape, *arrays: MaybeArray) -> bool:
     """ChainerMN's subclass averages over ranks."""
     is_plain = type(implementation) is GeneralBatchNormalizationImpl
     return is_plain and axis == ALL_BUT_CHANNELS and can_take(*arrays)
 
 
-def _dense(array: Optional) -> cuda.ndarray:
+def _dense(array: MaybeArray) -> cuda.ndarray:
     """Returns what a raw kernel takes for a pointer."""
     return _NULL if array is None else cuda.cupy.ascontiguousarray(array)
 

@@ -89,7 +89,7 @@ class Replayer:
             self._gradients = []
 
     def call(self, method: Callable[..., T], inputs: Sequence[Variable | NdArray]) -> T:
-        if getattr(method, "__self__", None) is not self._chain or _is_watched():
+        if id(getattr(method, "__self__", None)) != id(self._chain) or _is_watched():
             return method(*inputs)
         key, arrays = _key(method, inputs), list(map(chainer.as_array, inputs))
         known = self._recordings.pop(key, None)
@@ -151,7 +151,8 @@ class Replayer:
             return [y.array for y in outputs.values()]
 
         def backward(arrays: Sequence[NdArray]) -> list[NdArray | None]:
-            gys, found = [Variable(gy.view()) for gy in arrays], []
+            gys = [Variable(gy.view()) for gy in arrays]
+            found: list[NdArray | None] = []
 
             def differentiate() -> list[NdArray | None]:
                 ys = [y for y in outputs.values() if y.requires_grad]
@@ -185,7 +186,7 @@ class _Segment(FunctionNode):
         self._backward, self._n_sources, self._keep = run.backward, n_sources, keep
 
     def forward(self, inputs: tuple[NdArray, ...]) -> tuple[NdArray, ...]:
-        return vars(self).pop("_outputs")
+        return self.__dict__.pop("_outputs")
 
     def backward(
         self, indexes: tuple[int, ...], grads: Sequence[Variable | None]
@@ -197,7 +198,7 @@ class _Segment(FunctionNode):
         arrays = [
             xp.zeros(*kind) if gy is None else gy.array for gy, kind in zip(grads, self._kinds)
         ]
-        found = vars(self).pop("_backward")(arrays)
+        found = self.__dict__.pop("_backward")(arrays)
         self._keep(found[self._n_sources :])
         return [None if gx is None else Variable(gx) for gx in found[: self._n_sources]] or [None]
 
@@ -233,10 +234,10 @@ def _is_watched() -> bool:
     )
 
 
-def _key(method: Any, inputs: Sequence[Variable | NdArray]) -> Hashable:
+def _key(method: Any, inputs: Sequence[Variable | NdArray]) -> tuple[Any, ...]:
     kinds = ((type(x), x.shape, x.dtype, getattr(x, "requires_grad", None)) for x in inputs)
     settings = (getattr(chainer.config, name) for name in _SETTINGS)
-    return method.__func__, plug.function_wrapper(), *kinds, *settings
+    return method.__func__, plug.function_wrapper(), tuple(kinds), tuple(settings)
 
 
 def _observation() -> dict[str, object]:

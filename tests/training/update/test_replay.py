@@ -175,7 +175,7 @@ def test_each_size_has_its_own_recording():
     sizes = set()
     for _ in range(4):
         assert twins.step(10) == 1
-        sizes |= {key[2][1] for key in twins.trainers[0].updater.replayer._recordings}
+        sizes |= {key[2][0][1] for key in twins.trainers[0].updater.replayer._recordings}
     assert len(sizes) == 2
 
 

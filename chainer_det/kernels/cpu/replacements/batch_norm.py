@@ -31,7 +31,7 @@ def fixed_batch_norm(node: FixedBatchNormalization, inputs: Inputs) -> Outputs:
     node.axis, node.key_axis = ALL_BUT_CHANNELS, (1,)
     node.expander = (None, slice(None), None, None)
     scale = gamma / np.sqrt(var + node.eps)
-    return (to_nchw(channels.rescale(to_nhwc(x), np.float32([mean, scale, beta]))),)
+    return (to_nchw(channels.rescale(to_nhwc(x), np.array([mean, scale, beta], np.float32))),)
 
 
 def fixed_batch_norm_backward(
@@ -49,7 +49,7 @@ def fixed_batch_norm_backward(
     gy, inv_std = to_nhwc(grad_outputs[0].array), 1 / np.sqrt(var + node.eps)
     grads = {}
     if 0 in indexes:
-        grads[0] = to_nchw(channels.scale(gy, np.float32(gamma * inv_std), None))
+        grads[0] = to_nchw(channels.scale(gy, (gamma * inv_std).astype(np.float32), None))
     if max(indexes) > 0:
         total, product = channels.sums_and_products(gy, to_nhwc(x))
         grads[1], grads[2] = (product - total * mean) * inv_std, total
