@@ -176,6 +176,12 @@ class Outlines(Field):
 
     def _resampled(self, row: int, written: Patch, size: Size) -> Patch:
         """Each pixel of the image takes the written pixel under its centre."""
+        (yy, yx, dy), (xy, xx, dx) = self.matrix[row].tolist()
+        if (yy, yx, xy, xx, dy % 1, dx % 1) == (1, 0, 0, 1, 0, 0) and not self.cuts.size:
+            shifted = Patch(written.top + int(dy), written.left + int(dx), written.pixels)
+            top, left, bottom, right = shifted.box
+            if 0 <= top < bottom <= size[0] and 0 <= left < right <= size[1]:
+                return shifted
         box = bounds_of(self._moved(row, corners_of(np.array([written.box]))[0]))
         top, left = np.floor(box[:2]).clip(0, size).astype(int).tolist()
         bottom, right = np.ceil(box[2:]).clip(0, size).astype(int).tolist()

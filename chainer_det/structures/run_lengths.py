@@ -87,14 +87,16 @@ class Patch(NamedTuple):
 
     def run_lengths(self, size: Size | None = None) -> RunLengths:
         """Encodes the patch with its corner, or as a whole image of `size`, which COCO expects."""
-        height, width = size or self.pixels.shape
-        top, left = (self.top, self.left) if size else (0, 0)
+        if size is None:  # A model encodes hundreds of small masks for each image, so this is lean.
+            flat = np.concatenate([[False], self.pixels.ravel("F")])
+            edges = np.concatenate([[0], (flat[1:] != flat[:-1]).nonzero()[0], [len(flat) - 1]])
+            return RunLengths(self.pixels.shape, (edges[1:] - edges[:-1]).tolist(), self[:2])
+        height, width = size
         x, y = np.nonzero(np.diff(self.pixels.T, axis=1, prepend=False, append=False))
         # A run that goes on in the next column ends and starts at the same place.
-        edges, n_times = np.unique((x + left) * height + y + top, return_counts=True)
+        edges, n_times = np.unique((x + self.left) * height + y + self.top, return_counts=True)
         edges = edges[(n_times == 1) & (edges < height * width)]
-        counts = np.diff(edges, prepend=0, append=height * width).tolist()
-        return RunLengths((height, width), counts, None if size else (self.top, self.left))
+        return RunLengths(size, np.diff(edges, prepend=0, append=height * width).tolist())
 
     def for_coco(self, size: Size) -> dict[str, object]:
         """Returns COCO's `segmentation` for an image of `size`, with compressed run lengths."""
