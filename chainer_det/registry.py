@@ -177,7 +177,7 @@ _TRAINING = (*_CLASSES, "model", "train_chain", "optimizer", "device", "device_i
 _DATA = ("train", "valid", "test", "valid_iterator", "valid_batch_size")
 
 SLOTS = {
-    "model": Slot(MODELS, _CLASSES),
+    "model": Slot(MODELS, (*_CLASSES, "task")),
     "backbone": Slot(BACKBONES, _CLASSES),
     "train_chain": Slot(TRAIN_CHAINS, (*_CLASSES, "model")),
     "dataset": Slot(DATASETS),

@@ -168,6 +168,7 @@ def test_keypoints_of_unknown_sides_are_not_flipped_and_other_points_are_refused
     first, second = (f"{{type: YOLO, data: {name}/data.yaml}}" for name in "ab")
     settings = [*QUIET, f"data.train={first}", "data.valid=null"]
     assert "not flipped" in cli("train", "exp.yaml", *settings, "out=run").all
+    assert "validation keypoint AP50: " in cli("train", "exp.yaml", QUIET[1], "out=scored").out
     assert "keypoints are tip, end" in cli("eval", "run", f"data.valid={second}", status=2).err
     with pytest.raises(UserError, match="one value for each of head, tail"):
         build(*settings, "model.keypoints={sigmas: [0.1]}", "out=other")

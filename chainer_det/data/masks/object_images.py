@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage, optimize
+import scipy  # It loads its parts only when they are used.
 
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.formats.parsing.finding_files import ImageFolder
@@ -63,7 +63,7 @@ def _objects_in(file: str, table: Annotations, image: int) -> list[Patch]:
     numbered = np.searchsorted(keys, values)
     return [
         Patch(y.start + shift, x.start + shift, numbered[y, x] == i)
-        for i, (y, x) in enumerate(ndimage.find_objects(numbered + 1))
+        for i, (y, x) in enumerate(scipy.ndimage.find_objects(numbered + 1))
         if is_object[i]
     ]
 
@@ -75,7 +75,8 @@ def _matched(
     with np.errstate(invalid="ignore", divide="ignore"):  # The boxes are not yet cleaned.
         ious = np.nan_to_num(paired_ious(bounds, table.bbox[rows]))
     # Between equal boxes, VOC's own order decides.
-    pairs = zip(*optimize.linear_sum_assignment(ious + 1e-3 * np.eye(*ious.shape), maximize=True))
+    gains = ious + 1e-3 * np.eye(*ious.shape)
+    pairs = zip(*scipy.optimize.linear_sum_assignment(gains, maximize=True))
     kept = {int(rows[j]): patches[i].run_lengths() for i, j in pairs if ious[i, j] >= _LEAST_IOU}
     table.problems.add("masks left out, as no box fits them", [file], len(patches) - len(kept))
     return dict(kept)

@@ -8,8 +8,10 @@ from chainer.training import Trainer
 
 from chainer_det.data.splits import absent_classes
 from chainer_det.errors import listing
+from chainer_det.models.detector_model import tasks_of
 from chainer_det.runs.folder import BEST_WEIGHTS, LAST_WEIGHTS
 from chainer_det.runtime.world import launched_as
+from chainer_det.tasks.shapes import ShapeTask
 from chainer_det.training.access import extension_entries, extensions_of
 from chainer_det.training.evaluators.base import Evaluating
 from chainer_det.training.evaluators.final_test import FinalTest
@@ -73,10 +75,15 @@ def outcome(trainer: Trainer) -> str:
     lines = [
         f"{verb} at iteration {trainer.updater.iteration}, after {trainer.elapsed_time:.0f} s."
     ]
+    tasks = tasks_of(getattr(trainer.updater.get_optimizer("main").target, "model", None))
+    titles = {
+        key: title for t in tasks if isinstance(t, ShapeTask) for key, title in t.titles.items()
+    }
+    titles = {"map": "mAP", **titles, "accuracy": "accuracy", "loss": "loss"}
     best = next((e.iteration for e in extensions_of(trainer, BestModel) if e.weights), None)
     for name in dict.fromkeys([*(evaluator.name for evaluator in stop.evaluators), "test"]):
         of_best = f" (best weights, from iteration {best})" if name == "test" and best else ""
-        for key, title in (("map", "mAP"), ("accuracy", "accuracy"), ("loss", "loss")):
+        for key, title in titles.items():
             if (score := last.get(f"{name}/main/{key}")) is not None:
                 lines.append(f"  {name} {title}: {score:.3f}{of_best}")
     for name, entry in extension_entries(trainer).items():
