@@ -8,6 +8,8 @@ alarm, at an IoU of 0.5.
 """
 
 import argparse
+import contextlib
+import sys
 import tempfile
 from pathlib import Path
 
@@ -71,11 +73,11 @@ def main() -> None:
     parser.add_argument("--iterations", type=int, default=300)
     parser.add_argument("--pick", type=int, default=30)
     args = parser.parse_args()
-    rows = ["| Data | Images | Mistakes a picked image | A random one | Ratio |", "|---" * 5 + "|"]
+    print("| Data | Images | Mistakes a picked image | A random one | Ratio |\n" + "|---" * 5 + "|")
     for folder in args.folders:
-        with tempfile.TemporaryDirectory() as work:
-            rows.append(measure(folder.absolute(), Path(work), args.iterations, args.pick))
-    print("\n".join(rows))
+        with tempfile.TemporaryDirectory() as work, contextlib.redirect_stdout(sys.stderr):
+            row = measure(folder.absolute(), Path(work), args.iterations, args.pick)
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -68,15 +68,14 @@ def write_project():
         write(f"BCCD/ImageSets/Main/{split}.txt", "\n".join(f"BloodImage_0000{n}" for n in numbers))
     shutil.copy(ROOT / "tests" / "user_code.py", ".")
     shutil.copytree(ROOT / "examples", "examples")
-    blank_image("images/a.png")
     outline = dict(id=1, image_id=1, category_id=1, segmentation=[[9, 9, 50, 9, 50, 40]])
     coco = dict(
-        images=[dict(id=1, file_name="a.png", width=100, height=80)],
         categories=[dict(id=1, name="cell")],
         annotations=[outline | dict(bbox=[9, 9, 41, 31])],
     )
     for split in ("train", "val", "test"):
-        write(f"{split}.json", json.dumps(coco))
+        image = dict(id=1, file_name=blank_image(f"images/{split}.png").name, width=100, height=80)
+        write(f"{split}.json", json.dumps(coco | {"images": [image]}))
     write("mine.py", ROADS)
     write("old.yml", OLD)
     experiment()

@@ -1,5 +1,6 @@
 """The whole job from Python, with settings as ordinary values."""
 
+import json
 import logging
 import signal
 import time
@@ -14,7 +15,7 @@ import chainer_det
 from chainer_det.config.inheritance import Argument, apply_overrides
 from chainer_det.config.tree import Section, plain
 from chainer_det.errors import UserError
-from tests.support import experiment, write
+from tests.support import ROOT, experiment, write
 
 SCALARS = (
     st.none() | st.booleans() | st.integers(-9, 9) | st.floats(-1e9, 1e9) | st.text(max_size=6)
@@ -73,3 +74,16 @@ def test_check_estimates_the_minutes_from_timed_steps(monkeypatch):
     # A timed step of 4 images takes one second.
     assert chainer_det.check(experiment(), stop=(600, "iteration"), **settings)["minutes"] == 20
     assert chainer_det.check(experiment(), stop=(2, "hour"))["minutes"] == 120
+
+
+def test_the_notebook_runs():
+    cells = json.loads((ROOT / "examples/tour.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    data = {
+        "train": {"type": "Shapes", "length": 8},
+        "valid": {"type": "Shapes", "split": "v", "length": 2},
+    }
+    small = {"stop": (2, "iteration"), "data": data | {"batch_size": 2, "workers": 0}}
+    assert '{"stop": (2, "minute")}' in code
+    exec(code.replace('{"stop": (2, "minute")}', repr(small)), names := {})
+    assert Path("shapes.onnx").exists() and names["result"]._repr_png_().startswith(b"\x89PNG")

@@ -42,7 +42,7 @@ def test_all_mistakes_are_reported_together_with_line_and_suggestion():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("stop=10", r"stop: expected \[a number, iteration or epoch\]"),
+        ("stop=10", r"stop: expected \[a number, iteration or epoch or minute or hour\]"),
         ("stop=[10,epochs]", "did you mean epoch"),
         ("optimizer.lr=-1", "must be 0 or more"),
         ("optimizer.lr=true", "expected a number"),

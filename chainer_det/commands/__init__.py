@@ -29,7 +29,6 @@ from chainer_det.errors import RunError, UserError, unsupported_system
 from chainer_det.runtime.allocator import keep_freed_memory
 from chainer_det.runtime.console import Console, discard_output, open_missing_streams
 from chainer_det.runtime.failure import end_job, guard_job
-from chainer_det.runtime.signals import StopRequest
 from chainer_det.runtime.world import launched_as
 
 _COMMANDS = {
@@ -61,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if problem := unsupported_system():
         print(f"error: {problem}", file=sys.stderr)
         return 2
+    from chainer_det.runtime.signals import StopRequest  # It names signals that Windows lacks.
+
     StopRequest.owns_process = argv is None
     args = _parse(sys.argv[1:] if argv is None else list(argv))
     # With --json, everything else goes to standard error, prints of the user's own code too.

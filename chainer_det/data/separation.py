@@ -90,7 +90,9 @@ def separate(
         result.report("test", "images that are in the validation data too", pools["test"], shared)
     if train is not None:
         roles = np.full(len(train.names), Role.NEW, np.uint8)
-        for split in result.kept if overlap == "drop_from_train" else ():
+        # Unless it is trained on or cut up, `train` only names the classes.
+        is_used = guard.trains or bool(holdouts)
+        for split in result.kept if overlap == "drop_from_train" and is_used else ():
             shared = copies_of(parts[ROLES[split]], train.prints)
             result.report("train", f"images left out, since data.{split} has them", train, shared)
             roles[shared] = Role.GAP

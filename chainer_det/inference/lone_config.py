@@ -6,6 +6,7 @@ from pathlib import Path
 from chainer_det.builder.auto import settle_auto
 from chainer_det.builder.datasets import build_data
 from chainer_det.config.tree import Section, copied, plain
+from chainer_det.data.separation import Guard
 from chainer_det.errors import UserError, listing
 from chainer_det.inference.weights import Weights
 from chainer_det.models.auto import AUTO
@@ -34,7 +35,7 @@ def completed(tree: Section, source: Path, weights: Weights) -> tuple[Section, J
         for key in tree.keys() - {"model", "data", "tiles", "seed"}:
             del needed[key]
         config = checked(needed, KeysToScore, source)
-        splits = build_data(config, Alone())
+        splits = build_data(config, Alone(), guard=Guard(trains=False))
         config, _ = settle_auto(config, splits.datasets["train"], {}, resumes=False)
         model.update({key: config["model"][key] for key in model if model[key] == AUTO})
         tree["tiles"] = config.get("tiles")

@@ -87,7 +87,7 @@ class RunFolder:
         path = self.path / _LOCK
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            path.open("ab").close()
         except OSError as error:
             raise UserError(f"out: cannot write in {self.path}: {error.strerror}") from error
         self._lock = process_lock(path)

@@ -40,7 +40,7 @@ def run(tmp_path_factory):
             )
     data = f"{{type: COCO, annotations: {write(folder / 'all.json', json.dumps(content))}}}"
     settings = [
-        f"data={{train: {data}, valid: {data}, augment: []}}",
+        f"data={{train: {data}, valid: {data}, augment: [], overlap: allow}}",
         "optimizer={type: Adam, lr: 5e-3}",
     ]
     settings += [

@@ -11,6 +11,7 @@ from chainercv.datasets import voc_bbox_label_names
 from chainer_det import load_detector
 from chainer_det.builder.datasets import build_data
 from chainer_det.config.components import instantiate
+from chainer_det.data.separation import Guard
 from chainer_det.runtime.world import Alone
 from chainer_det.schema import checked, load_config, load_unchecked
 from chainer_det.training.timing.schedules import settings_of
@@ -332,7 +333,7 @@ def test_a_test_config_gives_its_model_weights_and_test_data(caplog):
 
     own = "dataset: {test: {module: project, name: Pictures, args: {split: t, length: 2}}}"
     config = checked(load_unchecked(write("old.yml", TEST_MODE + own), ["device=auto"]))
-    assert len(build_data(config, Alone()).datasets["test"]) == 2
+    assert len(build_data(config, Alone(), guard=Guard(trains=False)).datasets["test"]) == 2
     tree = load_unchecked(write("old.yml", TEST_MODE), ["model.architecture.n_classes=80"])
     assert tree["data"]["test"] is None and tree["data"]["classes"] is None
 

@@ -157,7 +157,7 @@ def test_a_run_predicts_and_resumes_by_its_saved_rule():
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(picture(20, 250, "u1", 3)).save("b.jpg", exif=exif)
-    config_for("a.png", "b.jpg", extra="valid: {type: CSV, annotations: a.csv}")
+    config_for("a.png", "b.jpg", extra="valid: {type: CSV, annotations: a.csv}, overlap: allow")
     train("run", "data.train.exif=ignore")
     saved = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
     assert (saved["exif"], saved["pixel_range"]) == ("ignore", [0, 4095])

@@ -44,7 +44,7 @@ def test_a_wide_ssd_finds_the_box_that_its_targets_encode(keep_aspect):
 
 def test_a_wide_ssd_trains_and_exports(cli):
     train("run", WIDE, "stop=[2,iteration]")
-    cli("export", "run", "--out", "a.onnx")
+    cli("export", "run", "--out", "a.onnx", "--threshold=0.01")
     detector = load_detector("run")
     detector.use_preset("evaluate")
     assert_same_detections(onnxruntime.InferenceSession("a.onnx"), detector, 0.97)
@@ -120,7 +120,7 @@ def test_a_limit_reached_by_false_alarms_is_not_blamed_on_the_labels(cli):
 
 
 def test_the_limit_of_detections_is_pointed_out_and_can_be_fitted(cli):
-    data = dense_data()
+    data = [*dense_data(), "data.overlap=allow"]
     assert "400 boxes, but the model stops at 300" in cli("check", experiment(), *data).out
     train("run", *data, "model={max_detections: auto, insize: 192}", "stop=[1,iteration]")
     assert load_config("run/config.yaml")["model"]["max_detections"] == 800

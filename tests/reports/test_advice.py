@@ -6,10 +6,11 @@ KINDS = ("class", "location", "both", "duplicate", "background", "miss")
 
 
 def scores(ap50=0.8, costs=None, sizes=None, classes=None, **changes):
-    """Sizes and classes are given as their number of boxes and their AP50."""
+    """Sizes and classes are given as their number of boxes, their AP50 and maybe their side."""
 
     def rows(named):
-        return {name: {"boxes": n, "ap50": value} for name, (n, value) in named.items()}
+        keys = ("boxes", "ap50", "box_side")
+        return {name: {"box_side": 60} | dict(zip(keys, row)) for name, row in named.items()}
 
     return {
         "ap50": ap50,
@@ -36,6 +37,7 @@ def scores(ap50=0.8, costs=None, sizes=None, classes=None, **changes):
         (scores(sizes={"small": (20, 0.5), "large": (20, 0.9)}), "valid", ["0.50, against 0.90 for large"]),
         (scores(sizes={"small": (19, 0.1), "large": (99, 0.9)}), "valid", ["No kind of error"]),
         (scores(classes={"a": (30, 0.5), "b": (30, 0.2), "c": (3, 0), "d": (0, None)}), "valid", ["of b (0.20), a (0.50):", "scores of c are"]),
+        (scores(classes={"a": (30, 0.9), "b": (30, 0.2, 11), "c": (30, 0.3)}), "valid", ["b (0.20, 11 pixels) lags the rest, and the objects are small", "examples of c (0.30):"]),
         (scores(n_label_errors=1), "train", ["1 confident detection has"]),
         (scores(n_label_errors=2), "test", ["then those of --split train"]),
     ],

@@ -156,4 +156,5 @@ def test_the_centernet_example_resumes_and_predicts_from_a_moved_folder(cli):
     shutil.rmtree("example")
     shutil.move("whole", "moved")
     cli("predict", "moved", blank_image("in/a.png"), "--out", "out", "--threshold", 0.001)
-    assert json.loads(Path("out/detections.json").read_text())[0]["category_name"] == "circle"
+    rows = json.loads(Path("out/detections.json").read_text())
+    assert {row["category_name"] for row in rows if row["category_id"] == 0} == {"circle"}

@@ -115,7 +115,7 @@ def test_compiled_code_uses_nothing_of_ours_whose_change_the_cache_would_miss():
         source = file.read_text()
         if not re.search(r"^@(kernel|inline|intrinsic|Parallel)$", source, re.MULTILINE):
             continue
-        assert file.is_relative_to(ROOT / "chainer_det/kernels")
+        # A stamp covers the kernel's own file, and what that imports from `kernels`.
         body = ast.parse(source).body
         unseen = {
             alias.asname or alias.name

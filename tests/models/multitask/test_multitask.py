@@ -177,7 +177,7 @@ def test_it_learns_the_masks_of_a_few_images(device):
     train(
         "run",
         *(
-            f"data={{train: {data}, valid: {data}, batch_size: 2, augment: []}}",
+            f"data={{train: {data}, valid: {data}, batch_size: 2, augment: [], overlap: allow}}",
             "stop=[40,iteration]",
         ),
         *("model.mask_channels=16", "optimizer={type: Adam, lr: 0.02}", "extensions=null"),

@@ -104,8 +104,14 @@ def test_two_ranks_agree_with_one_and_resume_exactly_on_any_number():
 @pytest.mark.parametrize("n_images", [2, 21])
 def test_the_same_weights_score_the_same_on_any_number_of_ranks(cli, n_images):
     valid = f"data.valid={{type: Shapes, length: {n_images}, size: 64}}"
+    overlap = "data.overlap=allow"  # On new images, so short a run would score nothing.
     train(
-        "run", "stop=[30,iteration]", "extensions.lr_drop=null", "extensions.snapshot=null", valid
+        "run",
+        "stop=[30,iteration]",
+        "extensions.lr_drop=null",
+        "extensions.snapshot=null",
+        valid,
+        overlap,
     )
     alone = json.loads(cli("eval", "run", "--json").out)
     assert alone["map"] == logged("run", "validation/main/map")[-1] > 0
