@@ -87,6 +87,7 @@ def in_int8(model: "ModelProto", dataset: DetectionDataset) -> "ModelProto":
     """Returns an 8-bit copy of an export, calibrated on images from all over `dataset`."""
     runner, model = OnnxModel(model, 1), copy.deepcopy(model)
     tiles = runner.metadata.tiles
+    runner.score_thresh = 0  # ONNX Runtime 1.20 cannot calibrate if an image has no detection.
     score_thresh = threshold.make_input(model)  # The tools might rename a constant.
     result = quantised(model, lambda: map(runner.inputs, _calibration_images(dataset, tiles)))
     threshold.make_constant(result, score_thresh or 0)
