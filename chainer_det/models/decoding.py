@@ -79,8 +79,8 @@ def select_detections(
 def without_rotated_repeats(found: Instances, nms_thresh: float) -> Instances:
     """Finishes the suppression of rotated boxes, whose upright ones went by `NEIGHBOURS_IOU`.
 
-    A detection goes if a better one of its class overlaps it by more than `nms_thresh`, and also
-    holds its centre. A neighbour's centre lies outside.
+    A detection goes if a better one of its class that stays overlaps it by more than `nms_thresh`,
+    and also holds its centre. A neighbour's centre lies outside.
     """
     points, keep = found.fields["corners"].points, np.ones(len(found), bool)
     centres, sides = points.mean(axis=1), points[:, [1, 3]] - points[:, :1]
@@ -90,6 +90,7 @@ def without_rotated_repeats(found: Instances, nms_thresh: float) -> Instances:
         bbox = found.bbox[rows]
         for place, row in enumerate(rows.tolist()):
             better = rows[:place][paired_ious(bbox[:place], bbox[place]) > nms_thresh]
+            better = better[keep[better]]
             reach = np.abs((sides[better] * (centres[row] - centres[better])[:, None]).sum(axis=2))
             keep[row] = not (2 * reach < np.square(sides[better]).sum(axis=2)).all(axis=1).any()
     return found[keep]

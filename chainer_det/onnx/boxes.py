@@ -8,6 +8,8 @@ from chainer_det.onnx import threshold
 from chainer_det.onnx.graph import Graph, Value
 from chainer_det.structures.boxes import MAX_LOG_SCALE
 
+_N_ROUNDS = 11
+
 
 def rows(g: Graph, predictions: Value, width: int) -> Value:
     """Reshapes a map of predictions into one row for each anchor."""
@@ -110,7 +112,11 @@ def without_rotated_repeats(g: Graph, found: Sequence[Value], nms_thresh: float)
     places = g.Range(0, g.Shape(bbox)[0], 1)
     rivals = g.And(g.Equal(label.expand(1), label), g.Less(places.expand(1), places))
     goes = g.And(g.And(holds, overlaps), rivals).astype(np.float32)
-    return g.Slice(g.Less(g.ReduceMax(goes, axes=[0], keepdims=0), 0.5), [0], [-1]).positions()
+    # Only a detection that stays removes others. Each round settles one more link of such chains.
+    stays = g.Less(g.ReduceSum(goes, [0]), 0.5)
+    for _ in range(_N_ROUNDS):
+        stays = g.Less(g.MatMul(stays.astype(np.float32), goes), 0.5)
+    return g.Slice(stays.reshape(-1), [0], [-1]).positions()
 
 
 def without_empty(g: Graph, bbox: Value, *columns: Value) -> list[Value]:

@@ -59,13 +59,15 @@ def test_a_rotated_box_of_any_angle_and_order_comes_back(height, width, turn, x,
 
 
 def test_diagonal_neighbours_are_kept_and_repeats_are_not():
-    """The upright boxes of all four overlap by an IoU of 0.5 to 0.7 with that of the first."""
+    """The second is a neighbour, the third a repeat, and the last overlaps only that repeat."""
     ship = Affine.rotation(np.pi / 4, (0, 0)).points(corners_of(np.float32([[-4, -30, 4, 30]])))
-    points = (ship + np.array([(50, 50), (44, 56), (56, 56), (56, 56)])[:, None]).astype("f")
-    score, label = np.float32([0.9, 0.8, 0.7, 0.6]), np.int32([0, 0, 0, 1])
+    points = (ship + np.array([(50, 50), (44, 56), (56, 56), (56, 56), (62, 62)])[:, None]).astype(
+        "f"
+    )
+    score, label = np.float32([0.9, 0.8, 0.7, 0.6, 0.5]), np.int32([0, 0, 0, 1, 0])
     found = Instances(bounds_of(points), label, score=score, corners=Corners(points))
     settings = SelectionSettings(0, 0.5, None, None, 5, 0)
-    ious = paired_ious(found.bbox[1:], found.bbox[0])
+    ious = paired_ious(found.bbox[1:4], found.bbox[0])
     assert 0.5 < ious.min() <= ious.max() < ROTATED.loosened(settings).nms_thresh
 
     g = Graph()
@@ -74,7 +76,7 @@ def test_diagonal_neighbours_are_kept_and_repeats_are_not():
     model = g.model({}, {"scores": (kept, np.float32, ["n"])})
     (exported,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {})
     for scores in (ROTATED.distinct(found, settings).score, exported, _suppressed(found).score):
-        assert scores.tolist() == score[[0, 1, 3]].tolist()
+        assert scores.tolist() == score[[0, 1, 3, 4]].tolist()
 
 
 def test_keypoints_come_back_in_the_models_order():
