@@ -61,9 +61,8 @@ class InstanceMasks(RegionTask):
 
     def exported_field(self, output: Array, bbox: Array) -> Outlines:
         extent = bbox[:, 2:] - bbox[:, :2]
-        grids = extent.clip(EXPORTED_SIDE, 4 * EXPORTED_SIDE).astype(
-            int
-        )  # Large ones are smoothed.
+        # A large mask is smoothed.
+        grids = extent.clip(EXPORTED_SIDE, 4 * EXPORTED_SIDE).astype(int)
         masks = (cv2.resize(mask, grid[::-1]) >= 0.5 for mask, grid in zip(output, grids.tolist()))
         outlines = Outlines.of(Patch(0, 0, mask).run_lengths() for mask in masks)
         scales = np.eye(2) * (extent / grids)[:, None]

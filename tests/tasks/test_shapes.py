@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pycocotools.mask
 import pytest
 from PIL import Image
@@ -12,7 +11,6 @@ from PIL import Image
 from chainer_det import data, load_detector
 from chainer_det.data import Shapes
 from chainer_det.errors import UserError
-from chainer_det.inference.onnx_model import build_onnx
 from chainer_det.inference.result import ObjectMasks
 from chainer_det.structures.corners import Corners
 from chainer_det.structures.outlines import Outlines
@@ -37,6 +35,10 @@ def trained(request, tmp_path_factory):
 def detector(trained, monkeypatch):
     monkeypatch.chdir(trained)
     return load_detector("run", device="cpu")
+
+
+def attribute_of(detector):
+    return detector.tasks[1].name.replace("rotated_boxes", "corners")
 
 
 def assert_same_shapes(ours, theirs, size):
@@ -86,7 +88,7 @@ def test_a_format_without_shapes_says_so(detector, cli):
 
 
 def test_results_can_be_empty_indexed_tiled_and_drawn(detector):
-    name = detector.tasks[1].name.replace("rotated_boxes", "corners")
+    name = attribute_of(detector)
     result = detector.detect("a.png", threshold=0)
     shapes = np.asarray(getattr(result, name))
     assert len(shapes) == len(result) and len(json.loads(json.dumps(result.to_rows()))) > 2
@@ -108,11 +110,15 @@ def test_the_report_has_its_scores_and_shapes(detector, cli):
     assert '<path d="M' in Path("run/report.html").read_text().split('id="worst"')[1]
 
 
-def test_an_export_may_find_nothing(detector):
-    detector.model.score_thresh = 1
-    session = onnxruntime.InferenceSession(build_onnx(detector.model).SerializeToString())
-    outputs = session.run(None, {"image": np.zeros((3, 50, 70), np.float32)})
-    assert list(map(len, outputs)) == [0] * 4
+def test_an_export_gives_the_shapes_or_nothing(detector, cli):
+    cli("export", "run", "--out", "model.onnx")
+    exported, name = load_detector("model.onnx"), attribute_of(detector)
+    ours, theirs = (getattr(d.detect("a.png", threshold=0), name) for d in (detector, exported))
+    if name == "instance_masks":  # This model's are speckled, and the export's grid blurs that.
+        assert (ours[0] & theirs[0]).sum() > 0.7 * (ours[0] | theirs[0]).sum()
+    else:
+        np.testing.assert_allclose(theirs[0], ours[0], atol=0.5)
+    assert len(getattr(exported.detect("a.png", threshold=1), name)) == 0
 
 
 def test_its_weights_say_their_task_to_a_config_without_it(detector):
