@@ -136,6 +136,7 @@ def test_its_export_predicts_the_same(project, cli):
     assert_same_answers(ours, theirs)
 
 
+@pytest.mark.parametrize("trained", ALL_MODELS, indirect=True)
 def test_its_export_in_8_bits_scores_as_printed(project, cli):
     figures = export("run", "int8.onnx", int8=True).figures
     assert "QuantizeLinear" in {node.op_type for node in onnx.load("int8.onnx").graph.node}

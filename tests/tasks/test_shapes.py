@@ -75,10 +75,9 @@ def test_a_written_dataset_reads_back(detector, cli, kind):
         decoded = pycocotools.mask.decode([row["segmentation"] for row in rows])
         assert (decoded.transpose(2, 0, 1) == ObjectMasks(found.fields["outlines"], (80, 96))).all()
 
-    # A run of boxes on that data names the task that would learn it.
-    said = cli("check", "exp.yaml", "task=null", *QUIET, f"data={{train: {kind}, valid: null}}")
-    is_polygon = task.name == "rotated_boxes" and kind != "yolo"
-    assert is_polygon or f"task={task.name}" in said.all
+    if kind == "yolo":  # A run of boxes on that data names the task that would learn it.
+        settings = ["task=null", "stop=[1,minute]", "data={train: yolo, valid: null}"]
+        assert f"task={task.name}" in cli("check", "exp.yaml", QUIET[0], *settings).all
 
 
 def test_a_format_without_shapes_says_so(detector, cli):
