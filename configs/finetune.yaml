@@ -31,9 +31,8 @@ optimizer: {type: Adam, lr: 4e-4}
 parameters:
   backbone: {match: /backbone, lr_scale: 0.15}
   # These start furthest from where they must end, and Adam moves every weight equally fast.
-  outputs:
-    match: [/head/classes, /head/boxes, /head/*/bn, /pyramid/*/bn, /shapes/codes, /shapes/*/bn]
-    lr_scale: 10
+  outputs: {match: [/head/classes, /head/boxes, /head/*/bn, /pyramid/*/bn], lr_scale: 10}
+  shape_outputs: {match: [/shapes/codes, /shapes/*/bn], lr_scale: 10, optional: true}
 hooks:
   - {type: GradientClipping, threshold: 10}
 updater: {type: StandardUpdater, moving_average: 0.998}

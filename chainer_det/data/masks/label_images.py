@@ -18,7 +18,7 @@ from chainer_det.data.formats.parsing.finding_files import (
     read_lines,
     require_folder,
 )
-from chainer_det.data.images import opened
+from chainer_det.data.images import checksum, opened
 from chainer_det.data.names import name_key
 from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing
@@ -44,6 +44,7 @@ class LabelImages:
     ) -> None:
         self.folder, self._annotations = require_folder(folder), annotations
         self._files = matching_files(ImageFolder(self.folder), annotations)
+        self._checksums: dict[int, int] = {}  # From each mask's first reading, in the check.
         if not any(self._files):
             stem = Path(annotations.file(0)).stem
             raise UserError(f"{self.folder}: no image has a mask here, such as {stem}.png")
@@ -66,6 +67,11 @@ class LabelImages:
             return None
         file = os.fsdecode(self._files[image])
         values, is_colour = _read(file, self._knows_colours)
+        if self._checksums.setdefault(image, now := checksum(file)) != now:
+            raise UserError(
+                f"{file} has changed since the data was checked. Start again, or resume the run, "
+                "to read the data as it is now."
+            )
         if values.shape != size:
             raise UserError(
                 f"{file}: the mask is {values.shape[1]}x{values.shape[0]}, "

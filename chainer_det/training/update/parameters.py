@@ -34,6 +34,7 @@ class Rule:
     after: Deadline | None = None
     until: Deadline | None = None
     cycle: Span | None = None
+    optional: bool | None = None  # Whether a pattern may match nothing.
 
     def holds_at(self, timeline: Timeline, iteration: Iteration) -> bool:
         """Whether `freeze` governs the update that follows `iteration`."""
@@ -143,7 +144,7 @@ def _last(values: Iterable[T | None]) -> T | None:
 
 def _check(where: str, rule: Rule, params: Mapping[str, chainer.Parameter]) -> None:
     for pattern in [rule.match] if isinstance(rule.match, str) else rule.match:
-        if not any(map(Rule(pattern).matches, params)):
+        if not rule.optional and not any(map(Rule(pattern).matches, params)):
             links = {path[: path.rindex("/")] for path in params}
             near = nearest(pattern, [*params, *links])
             hint = f"; did you mean {near}?" if near else f"; paths look like {listing(params, 4)}"

@@ -159,6 +159,16 @@ def test_own_classes_in_a_voc_folder_need_a_list():
     assert list(named(VOC("voc", masks=True)).diagonal()[:8:2]) == wanted
 
 
+def test_a_mask_that_changes_after_the_check_is_noticed():
+    voc("dog")
+    save("voc/SegmentationClass/a.png", painted((1, 0, 0, 2, 2)))
+    dataset = VOC("voc", masks=True, mask_classes=["background", "dog"])
+    dataset.verify()
+    save("voc/SegmentationClass/a.png", painted((1, 2, 2, 4, 4)))
+    with pytest.raises(UserError, match=r"a\.png has changed since"):
+        dataset.mask(0)
+
+
 def test_a_folder_of_label_images_and_what_check_says_of_it(cli):
     for name in "ab":
         blank_image(f"images/{name}.jpg", 30, 20)
