@@ -124,7 +124,7 @@ def _inner_layers(graph: "GraphProto") -> list[str]:
         passes_on = node.output[0] in features and node.op_type not in _END_OF_MAPS
         if passes_on or node.op_type in ("Conv", "Relu", "LeakyRelu"):
             features.update(node.input)
-    names, in_8_bits = [], set()
+    names, in_8_bits = [], set[str]()
     for node in graph.node:
         maps = node.input if node.op_type in ("Add", "Concat") else node.input[:1]
         is_inner = node.op_type == "Conv" and node.output[0] in features
