@@ -45,4 +45,5 @@ def test_bundled_config(name):
         trainer.updater.update()
     assert observed["main/loss"] > 0
     assert {p.dtype for p in optimizer.target.params()} == {np.dtype("f")}
-    assert {p.grad.dtype for p in optimizer.target.params()} == {np.dtype("f")}
+    learning = [p for p in optimizer.target.params() if p.update_rule.enabled and p.requires_grad]
+    assert {p.grad.dtype for p in learning} == {np.dtype("f")}
