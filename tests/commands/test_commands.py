@@ -76,13 +76,15 @@ def test_predict_and_the_python_detector_agree(cli, run):
     for name in ("a/x.png", "b/x.png", "b/x.bmp", "b/x.jpg"):
         Path("in", name).parent.mkdir(exist_ok=True)
         Image.open(run.parent / "0.png").save(f"in/{name}")
-    printed = cli("predict", run, "in", run.parent / "1.png", "--out", "out")
-    assert "broken.jpg" in printed.err and "5 images (1 could not be read)" in printed.out
+    printed = cli("predict", run, "in", run.parent / "1.png", "--out", "out", "--threshold=0.5")
+    assert "broken.jpg" in printed.err
+    assert "in 5 images" in printed.out and "1 could not be read" in printed.out
     assert len([file for file in Path("out").rglob("*") if file.suffix in (".jpg", ".png")]) == 5
 
     detector = chainer_det.load_detector(run)
     detector.score_thresh = 0.5
-    (bbox,), (label,), _ = detector.predict([read_image("in/a/x.png")])
+    (bbox,), (label,), (score,) = detector.predict([read_image("in/a/x.png")])
+    bbox, label = (column[np.argsort(-score, kind="stable")] for column in (bbox, label))
     rows = [
         r
         for r in json.loads(Path("out/detections.json").read_text())

@@ -3,14 +3,13 @@
 import chainer
 import numpy as np
 import pytest
-from chainer.optimizers.corrected_momentum_sgd import CorrectedMomentumSGDRule
 from hypothesis import given
 from hypothesis import strategies as st
 
 from chainer_det.models.yolo.network import V3_ANCHORS
 from chainer_det.models.yolo.slots import Level, Slots
 from chainer_det.models.yolo.train_chain import YOLOv2TrainChain, YOLOv3TrainChain
-from tests.kernels.support import fast_kernels_for, methods
+from tests.kernels.support import fast_kernels_for
 
 V2, V3 = YOLOv2TrainChain, YOLOv3TrainChain
 SWAP = [1, 0, 3, 2, 4, 5, 6]  # Between Darknet's x, y, w, h and ours.
@@ -122,6 +121,6 @@ def test_the_kernel_for_darknets_momentum_rounds_as_chainer_does():
             optimizer.update()
         return link.W.array
 
-    with fast_kernels_for(methods("update_core_cpu", CorrectedMomentumSGDRule), 1):
+    with fast_kernels_for([(chainer.GradientMethod, "update")], 1):
         found = weights_after_steps()
     np.testing.assert_array_equal(found, weights_after_steps())
