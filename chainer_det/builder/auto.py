@@ -104,4 +104,6 @@ def measure_boxes(dataset: DetectionDataset) -> TrainingBoxes:
     bbox = np.concatenate(bboxes)
     extents = (bbox[:, 2:] - bbox[:, :2]).astype(float)
     image_sizes = np.array(sizes, float).repeat(counts, 0)
-    return TrainingBoxes(image_sizes, extents, counts.repeat(counts), np.concatenate(labels))
+    return TrainingBoxes(
+        image_sizes, extents, counts.repeat(counts), np.concatenate(labels), len(dataset)
+    )

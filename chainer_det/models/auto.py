@@ -13,7 +13,7 @@ Auto = Literal["auto"]
 SMALL_BOX_SIDE = 20  # In input pixels. The input grows until 95% of the boxes reach it.
 INPUT_SIDES = (384, 512)
 MIN_VISIBLE_SIDE = 8  # In input pixels. Tiles are used if a small box would have less.
-MIN_EXAMPLES = 5  # A class with fewer boxes has no say in the sizes.
+MIN_EXAMPLES = 3, 10  # A class needs a box for every second image, within these bounds, to count.
 
 Settings = dict[str, Any]  # The `model` of a config.
 
@@ -26,13 +26,16 @@ class TrainingBoxes:
     extents: Array  # (N, 2): its own.
     n_neighbours: Array  # (N,): how many boxes its image has.
     label: Array  # (N,)
+    n_images: int = 0
 
     def in_tiles(self, side: int) -> "TrainingBoxes":
         """As if the images were cut into tiles. A crowded tile has four times its even share."""
         sizes = np.minimum(self.image_sizes, side)
         share = sizes.prod(axis=1) / self.image_sizes.prod(axis=1)
         counts = np.ceil(self.n_neighbours * np.minimum(4 * share, 1))
-        return TrainingBoxes(sizes, np.minimum(self.extents, side), counts, self.label)
+        return TrainingBoxes(
+            sizes, np.minimum(self.extents, side), counts, self.label, self.n_images
+        )
 
     def small_side(self, extents: Array) -> float:
         """Return the side of a small box, given all boxes' `extents` at some scale.
@@ -40,9 +43,8 @@ class TrainingBoxes:
         A class that is too rare to affect the percentile counts by its own lower quartile.
         """
         sides, (labels, counts) = np.sqrt(extents.prod(axis=1)), np.unique_counts(self.label)
-        by_class = (
-            np.quantile(sides[self.label == n], 0.25) for n in labels[counts >= MIN_EXAMPLES]
-        )
+        enough = np.clip(self.n_images / 2, *MIN_EXAMPLES)
+        by_class = (np.quantile(sides[self.label == n], 0.25) for n in labels[counts >= enough])
         return float(min([small_side(extents), *by_class]))
 
 

@@ -85,7 +85,7 @@ def test_the_limit_of_detections_holds_for_the_most_crowded_of_many_images():
     assert detection_limit(measure_boxes(Crowd(length=5000))) == 800
 
 
-@pytest.mark.parametrize(("n_small", "is_fitted"), [(12, True), (3, False)])
+@pytest.mark.parametrize(("n_small", "is_fitted"), [(12, True), (2, False)])
 def test_a_small_class_decides_the_sizes_unless_it_has_too_few_examples(n_small, is_fitted):
     blank_image("a.png", 1920, 1080)
     rows = [f"a.png,{n},0,{n + 200},200,car\n" for n in range(400)]
