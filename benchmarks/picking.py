@@ -60,7 +60,7 @@ def measure(folder: Path, work: Path, n_iterations: int, count: int) -> str:
     run = chainer_det.train(data=data, stop=(n_iterations, "iteration"), out=work / "run")
     detector = chainer_det.load_detector(run)
     mistakes = {Path(str(r.file)): count_mistakes(detector, r, names) for r in records[70:]}
-    picked = pick_images(detector, list(mistakes), count, detector.threshold().value)
+    picked = pick_images(detector, list(mistakes), count, detector.threshold())
     ours, chance = np.mean([mistakes[file] for file in picked]), np.mean([*mistakes.values()])
     return f"| {folder.name} | {len(mistakes)} | {ours:.1f} | {chance:.1f} | {ours / chance:.2f} |"
 

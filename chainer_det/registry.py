@@ -7,11 +7,12 @@ from chainercv.links.model.ssd import GradientScaling
 
 from chainer_det import data
 from chainer_det.config.components import Entry, Slot
-from chainer_det.config.kinds import NonNegative, Positive, Share
+from chainer_det.config.kinds import Count, NonNegative, Positive, Share
 from chainer_det.data.augment import colour, darknet, geometry, mixing
 from chainer_det.data.augment.classification import RandomResizedCrop
 from chainer_det.data.classification import ClassFolders
 from chainer_det.data.holdout import Holdout
+from chainer_det.kernels.muon import Muon
 from chainer_det.models import adapters, anchor_free, classifier, faster_rcnn, multitask, ssd, yolo
 from chainer_det.models.backbones import dinov2, resnet, tiny
 from chainer_det.models.detr.network import DETR
@@ -29,6 +30,7 @@ from chainer_det.training.update.updater import StandardUpdater
 
 _OPTIMIZER_KINDS = {
     **dict.fromkeys(("lr", "alpha", "eps", "eta", "weight_decay_rate"), NonNegative),
+    **{"matrix_scale": NonNegative, "interval": Count},
     **dict.fromkeys(("momentum", "beta", "beta1", "beta2", "rho"), Share),
 }
 
@@ -106,6 +108,7 @@ OPTIMIZERS = {
     "NesterovAG": _optimizer(optimizers.NesterovAG),
     "Adam": _optimizer(optimizers.Adam, lr="alpha"),
     "AdamW": _optimizer(optimizers.AdamW, lr="alpha"),
+    "Muon": _optimizer(Muon, lr="alpha"),
     "AMSGrad": _optimizer(optimizers.AMSGrad, lr="alpha"),
     "AdaBound": _optimizer(optimizers.AdaBound, lr="alpha"),
     "AMSBound": _optimizer(optimizers.AMSBound, lr="alpha"),

@@ -17,6 +17,8 @@ model:
   window: auto
   min_stride: auto
   max_detections: auto
+  refine: auto
+  one_class_per_box: auto
 
 data:
   batch_size: 4
@@ -27,12 +29,17 @@ data:
     - {type: ScaleJitter, min_scale: 0.67, max_scale: 1.5}
     - {type: RandomFlip}
 
-optimizer: {type: Adam, lr: 4e-4}
+optimizer: {type: Muon, lr: 8e-4}
 parameters:
-  backbone: {match: /backbone, lr_scale: 0.15}
+  backbone: {match: /backbone, lr_scale: 0.1}
+  # It has most of the weights, and the least to learn from a few hundred images.
+  last_stage: {match: /backbone/layer4, freeze: true, optional: true}
   # These start furthest from where they must end, and Adam moves every weight equally fast.
-  outputs: {match: [/head/classes, /head/boxes, /head/*/bn, /pyramid/*/bn], lr_scale: 10}
-  shape_outputs: {match: [/shapes/codes, /shapes/*/bn], lr_scale: 10, optional: true}
+  outputs: {match: [/head/classes, /head/boxes, /head/*/bn, /pyramid/*/bn], lr_scale: 5}
+  later_outputs:
+    match: [/refiner/shifts, /refiner/*/bn, /shapes/codes, /shapes/*/bn]
+    lr_scale: 5
+    optional: true
 hooks:
   - {type: GradientClipping, threshold: 10}
 updater: {type: StandardUpdater, moving_average: 0.998}

@@ -13,6 +13,7 @@ from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.loading.sampling import Sampling
 from chainer_det.data.tiles import tiles_from
 from chainer_det.errors import UserError
+from chainer_det.kernels.cpu.boxes import close_pairs
 from chainer_det.models.auto import (
     AUTO,
     INPUT_SIDES,
@@ -22,10 +23,14 @@ from chainer_det.models.auto import (
     detection_limit,
     fit_tiles,
 )
+from chainer_det.models.decoding import SAME_BOX_IOU
 from chainer_det.models.family import Family
 from chainer_det.registry import FAMILIES, MODELS, family_named
 from chainer_det.runtime.progress import progress
 from chainer_det.schema import Config
+
+# Of the rarer class's boxes. Two classes that share fewer are taken to do so by accident.
+_USUAL_SHARE = 0.02
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +58,11 @@ def settle_auto(
         source = earlier.get("model", {})
         source = source if _share_layers(source.get("type"), model["type"]) else {}
         if resumes:
-            kept = source.keys() - {"max_detections"}
-            model.update({key: source[key] for key in wanted if key in kept})
+            for key in (key for key in wanted if source and key != "max_detections"):
+                model[key] = source.get(key)
+                if key not in source:  # The run had the model's default.
+                    del model[key]
+                    chosen.remove(("model", key))
         if resumes and config.get("tiles") == AUTO:
             config["tiles"] = earlier.get("tiles")
         if wanted or config.get("tiles") == AUTO:
@@ -104,6 +112,10 @@ def measure_boxes(dataset: DetectionDataset) -> TrainingBoxes:
     bbox = np.concatenate(bboxes)
     extents = (bbox[:, 2:] - bbox[:, :2]).astype(float)
     image_sizes = np.array(sizes, float).repeat(counts, 0)
-    return TrainingBoxes(
-        image_sizes, extents, counts.repeat(counts), np.concatenate(labels), len(dataset)
-    )
+    label, names = np.concatenate(labels), dataset.label_names
+    # Labels may overlap a little less than the detections that they lead to.
+    pairs = np.concatenate([own[close_pairs(box, own, SAME_BOX_IOU - 0.1)] for box, own in usable])
+    pairs, n_shared = np.unique(np.sort(pairs), axis=0, return_counts=True)
+    is_usual = n_shared >= _USUAL_SHARE * np.bincount(label)[pairs].min(axis=1)
+    sharing = [(names[one], names[other]) for one, other in pairs[is_usual]]
+    return TrainingBoxes(image_sizes, extents, counts.repeat(counts), label, len(dataset), sharing)

@@ -11,11 +11,11 @@ from chainer_det.builder.validation_times import settle_validation
 from chainer_det.config.tree import copied
 from chainer_det.data.loading.sampling import Sampling
 from chainer_det.data.splits import Splits
-from chainer_det.runs.migrate import with_old_settings
+from chainer_det.runs.migrate import with_old_recipe, with_old_settings
 from chainer_det.runs.snapshot_files import Saved
 from chainer_det.runs.stored_run import StoredRun
 from chainer_det.runtime.world import Communicator, on_main
-from chainer_det.schema import Config
+from chainer_det.schema import Config, checked
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ def resolve(config: Config, comm: Communicator, saved: Saved | None = None) -> R
     config, resumed = copied(without_outdated_chain(config)), saved.experiment if saved else {}
     if resumed:
         config["data"] = with_old_settings(config["data"], resumed["config"]["data"])
+        config = checked(with_old_recipe(config, resumed["config"]))
     stored = on_main(comm, lambda: StoredRun.open(saved.path) if saved else stored_start(config))
     splits = build_data(config, comm, guard=guard_for(config["data"], stored, bool(resumed)))
     config["data"] = splits.settings

@@ -76,7 +76,7 @@ def _evaluate(args: argparse.Namespace, overrides: list[str]) -> None:
         and not args.insize
         and scoring.keep_threshold(scored, detector, args.split, overrides)
     ):
-        print(f"Saved {scored.scores['best_f1']['threshold']:.3g} for --threshold best.")
+        print("Saved the classes' thresholds for --threshold best.")
     if results_path and scored.boxes:
         with outputs.open(results_path) as file:
             writer = results.ResultsWriter(file, results_path)

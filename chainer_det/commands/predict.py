@@ -110,10 +110,10 @@ def run(args: argparse.Namespace) -> int:
     names, threshold = detector.label_names, detector.threshold(args.threshold)
     classes = args.classes and [n for text in args.classes for n in _split(text, names)]
     chosen = [name for name, kept in zip(names, class_choice(classes, names)) if kept]
-    print(threshold, flush=True)
+    print(threshold.describe(names), flush=True)
     if args.pick:
         files = [location for location in media if isinstance(location, Path)][:: args.every]
-        picked = pick_images(detector, files, args.pick, threshold.value, classes)
+        picked = pick_images(detector, files, args.pick, threshold, classes)
         media = {file: media[file] for file in picked}
 
     # The order matters: an image that the dataset or the results cannot take gets no picture.
@@ -135,7 +135,7 @@ def run(args: argparse.Namespace) -> int:
         files_written["pictures"] = drawn
     outputs.warn_of_avoided()
 
-    job = PredictRun(detector, threshold.value, classes, track)
+    job = PredictRun(detector, threshold, classes, track)
     every = 1 if args.pick else args.every
     reader = Reader(detector.read_pixels, every, lambda: job.stop.signal, is_strict=is_stream)
     with locked(args.out, "predict"):
@@ -152,7 +152,8 @@ def run(args: argparse.Namespace) -> int:
     files_written["counts"] = counts and args.out / tracks.COUNTS
     files_written["masks"] = masks and masks.count and masks.folder
     summary = {
-        "threshold": threshold.value,
+        "threshold": threshold.lowest,
+        "class_thresholds": dict(zip(names, threshold.by_label)),
         "images": job.n_images,
         "frames": job.n_frames,
         "dropped_frames": job.n_dropped,

@@ -21,7 +21,7 @@ from chainer_det.errors import UserError
 from chainer_det.inference.given_images import checked_for_predict, pixels_of
 from chainer_det.inference.result import Classes, DetectionResult
 from chainer_det.inference.sources import Reader, find_media, locate
-from chainer_det.inference.thresholds import Threshold, Thresholds, ThresholdSetting
+from chainer_det.inference.thresholds import Thresholds, ThresholdSetting
 from chainer_det.inference.tracking import WEAK_SHARE, Tracker, tracked, tracker_for
 from chainer_det.kernels.plug import Kernels, use_kernels
 from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of, tasks_of
@@ -30,6 +30,7 @@ from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.gpu_settings import GPUSettings
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.samples import Prediction, as_chainercv
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.boxes import BOXES
 from chainer_det.tasks.scoring import BATCH_SIZE
 
@@ -96,14 +97,14 @@ class Detector:
     ) -> DetectionResult | list[DetectionResult]:
         """Finds the objects in an image file, a PIL image or an HWC RGB array, or in a list.
 
-        `threshold` is the lowest score, or "best". By default it is a `score_thresh` that you have
-        set, or else the config's `threshold`, or else the saved best, or else 0.5. `classes` names
-        the classes to keep.
+        `threshold` is the lowest score, or "best", which is one for each class. By default it is a
+        `score_thresh` that you have set, or else the config's `threshold`, or else the saved best,
+        or else 0.5. `classes` names the classes to keep.
         """
         is_one = isinstance(source, str | os.PathLike | np.ndarray | bytes)
         if is_one or not isinstance(source, Iterable):
             return self.detect([cast(Given, source)], threshold, classes)[0]
-        return list(self.search(map(self._frame, source), self.threshold(threshold).value, classes))
+        return list(self.search(map(self._frame, source), self.threshold(threshold), classes))
 
     def stream(
         self,
@@ -117,17 +118,17 @@ class Detector:
 
         With `track`, results have `track_ids`, which start anew in each video and each folder.
         """
-        lowest, location = self.threshold(threshold).value, locate(source)
+        lowest, location = self.threshold(threshold), locate(source)
         media = find_media([location])
         reader = Reader(self.read_pixels, every, is_strict=location in media)
         for opened in reader.sources(media, as_sequences=track):
-            tracker = tracker_for(lowest, opened.rate) if track else None
+            tracker = tracker_for(lowest.value, opened.rate) if track else None
             yield from self.search(opened, lowest, classes, tracker, opened.is_live)
 
     def search(
         self,
         frames: Iterable[Frame],
-        threshold: float,
+        threshold: Threshold,
         classes: Classes = None,
         tracker: Tracker | None = None,
         is_live: bool = False,
@@ -136,27 +137,28 @@ class Detector:
         if tracker:
             if BOXES not in self.tasks:
                 raise UserError("tracking follows boxes, and this model predicts none")
-            yield from tracked(
-                self.search(frames, threshold * WEAK_SHARE, classes, None, is_live), tracker
-            )
+            with_weak = self.search(frames, threshold.scaled(WEAK_SHARE), classes, None, is_live)
+            yield from tracked(with_weak, tracker, threshold)
             return
         for batch in _batches(frames, 1 if is_live else BATCH_SIZE):
             for frame, found in zip(batch, self.find([frame.pixels for frame in batch], threshold)):
                 found = replace(found, instances=found.instances.by_score())
-                result = DetectionResult(frame, found, self.label_names, threshold, self.tasks)
+                result = DetectionResult(
+                    frame, found, self.label_names, threshold.lowest, self.tasks
+                )
                 yield result if classes is None else result.filter(classes)
 
     def threshold(self, requested: ThresholdSetting = None) -> Threshold:
         """Returns the threshold that `detect` would use, and where it comes from."""
         if requested is None and self._is_threshold_set:
-            return Threshold(self.model.score_thresh, "as set")
+            return Threshold(self.model.score_thresh, (), "as set")
         return self.thresholds.in_force(requested)
 
-    def find(self, batch: Sequence[Array], threshold: float) -> list[Prediction]:
+    def find(self, batch: Sequence[Array], threshold: Threshold) -> list[Prediction]:
         """Returns what reaches `threshold` in each HWC image, cut to that image."""
         self.require_predictor()
         model = copy.copy(self.model)  # Shares the weights. Another thread may want other scores.
-        model.score_thresh = threshold
+        model.score_thresh = threshold.lowest
         with self.computing():
             results = in_tiles(cast(Predictor, predictor_of(model)), self.tiles).detect(batch)
         return [

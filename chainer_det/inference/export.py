@@ -26,6 +26,7 @@ from chainer_det.registry import family_of
 from chainer_det.runs.migrate import EXPORT_FORMAT
 from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array, Size
+from chainer_det.structures.threshold import Threshold
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -33,8 +34,13 @@ if TYPE_CHECKING:
 N_CALIBRATION_IMAGES = 32
 
 
-def build_onnx(model: chainer.Link, size: Size | None = None) -> "ModelProto":
-    """Returns the model's `detect` as a graph. With `size`, it takes only images of that size."""
+def build_onnx(
+    model: chainer.Link, size: Size | None = None, by_label: Sequence[float] = ()
+) -> "ModelProto":
+    """Returns the model's `detect` as a graph. With `size`, it takes only images of that size.
+
+    `by_label` are the classes' own thresholds, of which the model's is the lowest.
+    """
     family = family_of(model)
     onnx_graph = family.onnx_graph if family else detr_graph if isinstance(model, DETR) else None
     if onnx_graph is None or not isinstance(model, DetectorModel):
@@ -44,25 +50,28 @@ def build_onnx(model: chainer.Link, size: Size | None = None) -> "ModelProto":
         )
     g = Graph()
     declared = {name: output for task in model.tasks for name, output in task.onnx_outputs.items()}
-    values = onnx_graph(g, model, Value(g, INPUT))
+    values = dict(zip(declared, onnx_graph(g, model, Value(g, INPUT)), strict=True))
+    if by_label:
+        keep = threshold.reaching_own(g, values["scores"], values["labels"], by_label)
+        values |= {k: v[keep] for k, v in values.items() if declared[k].shape[0] == "detections"}
     fixed: dict[int | str, int] = dict(zip(("height", "width"), size or ()))
     outputs: dict[str, tuple[Value, type, Shape]] = {
-        name: (value.astype(dtype), dtype, [fixed.get(axis, axis) for axis in shape])
-        for (name, (dtype, shape)), value in zip(declared.items(), values, strict=True)
+        name: (values[name].astype(dtype), dtype, [fixed.get(axis, axis) for axis in shape])
+        for name, (dtype, shape) in declared.items()
     }
     return g.model({INPUT: [3, *(size or ("height", "width"))]}, outputs)
 
 
 def in_float32(
-    detector: Detector, out: Path, score_thresh: float, size: Size | None
+    detector: Detector, out: Path, in_force: Threshold, size: Size | None
 ) -> "ModelProto":
     """Returns the whole export, with its metadata. `out` is where it will be written."""
     detector.use_preset("evaluate")
     lowest_score = getattr(detector.model, "score_thresh", 0)
-    detector.score_thresh = score_thresh
+    detector.score_thresh = in_force.lowest
     with detector.computing():
-        model = build_onnx(detector.model, size)
-    tiles, stored = detector.tiles, detector.stored
+        model = build_onnx(detector.model, size, in_force.by_label)
+    tiles, stored, sharing = detector.tiles, detector.stored, detector.model.sharing_labels
     Metadata(
         list(detector.label_names),
         EXPORT_FORMAT,
@@ -72,6 +81,8 @@ def in_float32(
         detector.image_rule,
         lowest_score,
         detector.model.detection_limit(),
+        None if sharing is None else list(sharing),
+        in_force.value if in_force.by_label else None,
         weights_reference(stored.file, out) if stored else None,
     ).write(model)
     shape = "(3, {}, {}), RGB, 0 to 255".format(*size or ("height", "width"))
@@ -88,9 +99,9 @@ def in_int8(model: "ModelProto", dataset: DetectionDataset) -> "ModelProto":
     runner, model = OnnxModel(model, 1), copy.deepcopy(model)
     tiles = runner.metadata.tiles
     runner.score_thresh = 0  # ONNX Runtime 1.20 cannot calibrate if an image has no detection.
-    score_thresh = threshold.make_input(model)  # The tools might rename a constant.
+    values = threshold.make_inputs(model)  # The tools might rename a constant.
     result = quantised(model, lambda: map(runner.inputs, _calibration_images(dataset, tiles)))
-    threshold.make_constant(result, score_thresh or 0)
+    threshold.make_constants(result, values)
     return result
 
 

@@ -207,7 +207,7 @@ def _open_export(
     setting: Any = checked_key(tree, "tiles", TilesSetting) if "tiles" in tree else "auto"
     tiles = about.tiles if setting == "auto" else tiles_from(setting)
     info = {"label_names": about.label_names, "category_ids": about.category_ids}
-    thresholds = Thresholds(stored, None, model.score_thresh, "the export")
+    thresholds = Thresholds(stored, None, model.own_threshold)
     return Detector(model, info, "fast", n_threads, about.reading, tiles, thresholds)
 
 

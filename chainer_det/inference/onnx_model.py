@@ -23,6 +23,7 @@ from chainer_det.runs.stored_run import StoredRun
 from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import Prediction
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.base import Task
 from chainer_det.tasks.boxes import BOXES
 from chainer_det.tasks.class_masks import CLASS_MASKS
@@ -44,6 +45,8 @@ class Metadata(msgspec.Struct):
     reading: ImageRule = DEFAULT_RULE
     lowest_score: float = DetectorModel.lowest_score
     detection_limit: int | None = None
+    sharing_labels: list[tuple[int, int]] | None = None
+    common_threshold: float | None = None  # If the classes have their own.
     weights: tuple[str, str] | None = None  # Their file's relative path, and its SHA-256.
 
     def write(self, model: "ModelProto") -> None:
@@ -106,9 +109,14 @@ class OnnxModel(DetectorModel):
     def __init__(self, model: "ModelProto", n_threads: int) -> None:
         super().__init__()
         runtime, model = import_extra("onnxruntime", "onnx"), copy.deepcopy(model)
-        self.metadata, self.own_threshold = Metadata.of(model), threshold.make_input(model)
+        self.metadata, self._constants = Metadata.of(model), threshold.make_inputs(model)
+        (lowest,) = self._constants.get(threshold.SCORE_THRESH, np.zeros(1)).tolist()
+        by_label = tuple(self._constants.get(threshold.CLASS_THRESH, np.zeros(0)).tolist())
+        common = self.metadata.common_threshold or lowest
+        self.own_threshold = Threshold(common, by_label, "from the export")
         self.lowest_score = self.metadata.lowest_score
         self.max_detections = self.metadata.detection_limit
+        self.sharing_labels = self.metadata.sharing_labels
         self._outputs = [output.name for output in model.graph.output]
         self.tasks = self._tasks()
         _, height, width = (
@@ -127,22 +135,20 @@ class OnnxModel(DetectorModel):
         """Builds the tasks that the metadata names, or else those that the graph shows."""
         kinds = {kind.name: kind for family in FAMILIES for kind in family.tasks}
         named = tuple(kinds[name].from_json(own) for name, own in self.metadata.tasks.items())
-        has_boxes, has_mask = self.own_threshold is not None, "mask" in self._outputs
+        has_boxes, has_mask = bool(self._constants), "mask" in self._outputs
         return named or (BOXES,) * has_boxes + (CLASS_MASKS,) * has_mask
 
     def use_preset(self, preset: str) -> None:
         if preset not in ("visualize", "evaluate"):
             raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = self.lowest_score if preset == "evaluate" else self.own_threshold or 0
+        self.score_thresh = self.lowest_score if preset == "evaluate" else self.own_threshold.lowest
 
     def inputs(self, image: Array) -> dict[str, Array]:
         """Returns the graph's inputs for an HWC image. A file of a fixed size gets it resized."""
         if self._size and image.shape[:2] != self._size:
             image = cv2.resize(np.ascontiguousarray(image, np.float32), self._size[::-1])
         inputs = {INPUT: np.ascontiguousarray(to_chw(image))}
-        if self.own_threshold is not None:
-            inputs[threshold.SCORE_THRESH] = np.array([self.score_thresh], np.float32)
-        return inputs
+        return inputs | {k: np.full_like(v, self.score_thresh) for k, v in self._constants.items()}
 
     def outputs(self, image: Array) -> dict[str, Array]:
         return dict(zip(self._outputs, self._session.run(None, self.inputs(image))))

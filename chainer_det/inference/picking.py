@@ -12,6 +12,7 @@ from chainer_det.errors import UserError
 from chainer_det.inference.detector import Detector
 from chainer_det.inference.result import Classes
 from chainer_det.runtime.progress import progress
+from chainer_det.structures.threshold import Threshold
 
 _LOWEST_SHARE = 0.25  # Of the threshold. Weaker detections are nearly all wrong, and go unseen.
 _MAX_RARITY = 3  # How much more a detection of the rarest class may count.
@@ -21,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 
 def pick_images(
-    detector: Detector, files: Sequence[Path], count: int, threshold: float, classes: Classes = None
+    detector: Detector,
+    files: Sequence[Path],
+    count: int,
+    threshold: Threshold,
+    classes: Classes = None,
 ) -> list[Path]:
     """Return up to `count` files that the run has not seen, the most useful first."""
     prints = fingerprints.of_files([str(file) for file in files])
@@ -32,11 +37,11 @@ def pick_images(
     rows, doubts, n_found = [], [], np.zeros(len(detector.label_names))
     for row in progress(np.flatnonzero(is_new).tolist(), "Choosing images"):
         try:
-            found = detector.detect(files[row], _LOWEST_SHARE * threshold, classes)
+            found = detector.detect(files[row], _LOWEST_SHARE * threshold.lowest, classes)
         except UserError as error:
             logger.warning(f"Skipped {error}")
             continue
-        sureness = _sureness(found.scores, threshold)
+        sureness = _sureness(threshold.levelled(found.scores, found.labels), threshold.value)
         rows.append(row)
         doubts.append(np.bincount(found.labels, np.minimum(sureness, 1 - sureness), len(n_found)))
         n_found += np.bincount(found.labels, sureness, len(n_found))

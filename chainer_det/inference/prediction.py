@@ -13,12 +13,15 @@ from chainer_det.inference.sources import Source
 from chainer_det.inference.tracking import tracker_for
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.signals import StopRequest
+from chainer_det.structures.threshold import Threshold
 
 
 class PredictRun:
     """One run of `predict`. `counts` has its objects by class, or with `track` its tracks."""
 
-    def __init__(self, detector: Detector, threshold: float, classes: Classes, track: bool) -> None:
+    def __init__(
+        self, detector: Detector, threshold: Threshold, classes: Classes, track: bool
+    ) -> None:
         self._detector, self._threshold, self._classes = detector, threshold, classes
         self._track, self.stop = track, StopRequest("batch")
         self.failure: BaseException | None = None
@@ -44,7 +47,7 @@ class PredictRun:
                 raise self.failure or UserError("no image could be read")
 
     def _feed(self, source: Source, sinks: Sequence[Sink]) -> None:
-        tracker = tracker_for(self._threshold, source.rate) if self._track else None
+        tracker = tracker_for(self._threshold.value, source.rate) if self._track else None
         shown = progress(source, source.name, source.length)
         frames = itertools.takewhile(lambda _: not self.stop.signal, shown)
         search, names = self._detector.search, self._detector.label_names

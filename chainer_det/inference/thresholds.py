@@ -1,24 +1,17 @@
 """The lowest score that a detection needs, and where that value comes from."""
 
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from chainer_det.config.kinds import Share
 from chainer_det.errors import UserError
 from chainer_det.runs.stored_run import StoredRun
 from chainer_det.runs.thresholds import save_threshold
+from chainer_det.structures.threshold import Threshold
 
 ThresholdSetting = Share | Literal["best"] | None
 
 DEFAULT = 0.5
-
-
-class Threshold(NamedTuple):
-    value: float
-    source: str
-
-    def __str__(self) -> str:
-        return f"Threshold {self.value:g} ({self.source})."
 
 
 def require_valid(setting: ThresholdSetting, name: str) -> None:
@@ -33,14 +26,12 @@ class Thresholds:
         self,
         stored: StoredRun | None = None,
         run: Path | None = None,
-        configured: ThresholdSetting = None,
-        configured_in: str = "the config",
+        configured: ThresholdSetting | Threshold = None,
     ) -> None:
         self.stored, self._run, self._configured = stored, run, configured
-        self._origin = f"from {configured_in}"
         self.best = stored.best_threshold(run) if stored else None
 
-    def save_best(self, value: float) -> bool:
+    def save_best(self, value: Threshold) -> bool:
         """Keep the threshold with the best F1 in the run folder, and return whether it is there."""
         if not (self._run and self.stored):
             return False
@@ -52,13 +43,15 @@ class Thresholds:
         """The requested threshold, or else the config's, or else the saved best, or else 0.5."""
         setting = self._configured if requested is None else requested
         setting = "best" if setting is None else setting
+        if isinstance(setting, Threshold):
+            return setting
         if setting != "best":
             require_valid(setting, "threshold")
-            return Threshold(setting, self._origin if requested is None else "as given")
+            return Threshold(setting, (), "from the config" if requested is None else "as given")
         if self.best is not None:
-            return Threshold(self.best, "the best F1 on the validation data")
+            return self.best._replace(source="the best F1 on the validation data")
         if requested is None:
-            return Threshold(DEFAULT, "the default, as no best is saved for these weights")
+            return Threshold(DEFAULT, (), "the default, as no best is saved for these weights")
         if self._run is None:
             raise UserError("these weights have no best threshold; give a number")
         raise UserError(

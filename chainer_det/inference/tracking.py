@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from chainer_det.errors import UserError
 from chainer_det.inference.result import DetectionResult
 from chainer_det.structures.boxes import Array, paired_ious
+from chainer_det.structures.threshold import Threshold
 
 NO_TRACK = -1
 WEAK_SHARE = 0.2  # Boxes down to this share of the threshold may continue a track.
@@ -175,17 +176,20 @@ def tracker_for(threshold: float, rate: Fraction | int) -> Tracker:
     return Tracker(threshold, max_lost=max(60, float(2 * rate)))
 
 
-def tracked(results: Iterable[DetectionResult], tracker: Tracker) -> Iterator[DetectionResult]:
+def tracked(
+    results: Iterable[DetectionResult], tracker: Tracker, threshold: Threshold
+) -> Iterator[DetectionResult]:
     """Adds the field `track_id`, gives boxes their track's class, and drops unused weak boxes."""
     previous = 0
     for result in results:
         elapsed, previous = (result.frame or 0) - previous, result.frame or 0
-        ids = tracker.update(result.xyxy, result.scores, result.labels, elapsed)
+        scores = threshold.levelled(result.scores, result.labels)
+        ids = tracker.update(result.xyxy, scores, result.labels, elapsed)
         of_tracks = tracker.labels
         label = [of_tracks.get(id, own) for id, own in zip(ids.tolist(), result.labels)]
         found = result.instances.replace(label=np.array(label, np.int32), track_id=ids)
-        is_kept = (ids != NO_TRACK) | (found.score >= tracker.threshold)
-        yield result.replace(tracker.threshold, instances=found[is_kept])
+        is_kept = (ids != NO_TRACK) | (scores >= tracker.threshold)
+        yield result.replace(threshold.lowest, instances=found[is_kept])
 
 
 def _checked(

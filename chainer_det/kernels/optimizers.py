@@ -4,6 +4,7 @@ They serve a CPU and a GPU. Clipping and weight decay that come last among the h
 the step itself, which saves a pass over the gradients.
 """
 
+import itertools
 from collections.abc import Hashable, Sequence
 from types import ModuleType, NotImplementedType
 
@@ -19,8 +20,10 @@ from chainer.types import NdArray
 
 from chainer_det.kernels.cpu import many as cpu_many
 from chainer_det.kernels.gpu import many as gpu_many
+from chainer_det.kernels.muon import MuonRule, move_matrices
 
-_STATES = {AdamRule: ("m", "v"), MomentumSGDRule: ("v",), CorrectedMomentumSGDRule: ("v",)}
+_ADAMS = (AdamRule, MuonRule)
+_STATES = dict.fromkeys(_ADAMS, "mv") | {MomentumSGDRule: "v", CorrectedMomentumSGDRule: "v"}
 
 
 def operations_for(arrays: Sequence[object]) -> ModuleType | None:
@@ -109,7 +112,13 @@ def _has_plain_rule(param: Parameter) -> bool:
     if type(rule) not in _STATES or not rule.enabled or param._loss_scale is not None:
         return False
     before, after = rule._hookable._pre_update_hooks, rule._hookable._post_update_hooks
+    if before and _is_matrix(param):
+        return False
     return not after and (not before or all(type(h) is WeightDecay for h in before.values()))
+
+
+def _is_matrix(param: Parameter) -> bool:
+    return type(param.update_rule) is MuonRule and param.update_rule.takes_as_matrix(param)
 
 
 def _step(
@@ -149,9 +158,18 @@ def _step(
     with chainer.using_device(params[0].device):
         grads = [*(row[1] for row in rows), *other_grads]
         factor = _clipping_factor(many, grads, clipping) if clipping else 1
-        (many.adam_step if kind is AdamRule else many.momentum_step)(rows, numbers, factor)
+        is_matrix = list(map(_is_matrix, params))
+        if matrices := list(itertools.compress(params, is_matrix)):
+            many.scale([(param.grad,) for param in matrices], shared=factor)
+            if decay:
+                many.decay([(param.array, param.grad) for param in matrices], shared=decay)
+        if plain := [index for index, flag in enumerate(is_matrix) if not flag]:
+            step = many.adam_step if kind in _ADAMS else many.momentum_step
+            step([rows[i] for i in plain], [numbers[i] for i in plain], factor)
     for param in params:
         param.update_rule.t += 1
+    if matrices:
+        move_matrices([(param.update_rule, param) for param in matrices])
     return True
 
 

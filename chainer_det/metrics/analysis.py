@@ -10,9 +10,11 @@ from chainer_det.metrics.matching import NO_BOX, Boxes, match, nearest
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Record
+from chainer_det.structures.threshold import Threshold
 
 MATCH_IOU = 0.5
 APART_IOU = 0.3  # Boxes that overlap less are taken for different objects.
+MIN_BOXES = 10  # A class with fewer keeps the common threshold, since its own would be chance.
 FALSE_ALARM, IGNORED = NO_BOX, -2  # Ignored: on a difficult box or in a crowd.
 
 
@@ -98,14 +100,27 @@ class Analysis:
             k: float(v[best]) for k, v in curve._asdict().items()
         }
 
-    def precision_and_recall(self, label: int, threshold: float) -> tuple[float, float]:
+    def best_threshold(self) -> Threshold | None:
+        """Returns the threshold with the best F1 for each class, and the one for all together."""
+        if not (common := self.best_f1()):
+            return None
+        own = [common["threshold"]] * self._n_classes
+        for label in np.flatnonzero(self.n_boxes >= MIN_BOXES) if self._n_classes > 1 else ():
+            if (curve := self.curve(int(label))).f1.any():
+                # Any value down to the next score is as good here, and the middle is the safest.
+                own[label] = float(curve.threshold[curve.f1.argmax() :][:2].mean())
+        return Threshold(
+            common["threshold"], tuple(own) if set(own) != {common["threshold"]} else ()
+        )
+
+    def precision_and_recall(self, label: int, threshold: Threshold) -> tuple[float, float]:
         """Returns both. The precision is NaN without detections, and the recall without boxes."""
-        outcome = self._outcome[(self._label == label) & (self._score >= threshold)]
+        outcome = self._outcome[(self._label == label) & self._reach(threshold)]
         n_hits = np.sum(outcome >= 0)
         with np.errstate(invalid="ignore"):
             return n_hits / np.sum(outcome != IGNORED), n_hits / self.n_boxes[label]
 
-    def suspects(self, threshold: float) -> list[Suspect]:
+    def suspects(self, threshold: Threshold) -> list[Suspect]:
         """Returns one for each object, surest first. Duplicates and loose boxes do not count."""
         rows = self._false_alarms(threshold)
         own, other = nearest(self._found.only(rows), self._true, np.ones_like(self._scored))
@@ -124,20 +139,20 @@ class Analysis:
                 suspects.append(Suspect(float(self._score[rows[i]]), image, detection, box))
         return sorted(suspects, key=lambda suspect: -suspect.score)
 
-    def mistakes(self, image: int, threshold: float) -> ImageOutcome:
+    def mistakes(self, image: int, threshold: Threshold) -> ImageOutcome:
         rows = slice(*self._starts[image : image + 2])
         first, end = self._true_starts[image : image + 2]
-        matches, sure = self._outcome[rows], self._score[rows] >= threshold
+        matches, sure = self._outcome[rows], self._score[rows] >= threshold.of(self._label[rows])
         return ImageOutcome(
             np.setdiff1d(np.flatnonzero(self._scored[first:end]), matches[sure] - first),
             np.flatnonzero(sure & (matches == FALSE_ALARM)),
             np.flatnonzero(sure & (matches >= 0)),
         )
 
-    def confusion(self, threshold: float) -> Array:
+    def confusion(self, threshold: Threshold) -> Array:
         """Counts true classes (rows) against detected ones. The last of each is the background."""
         counts, background = np.zeros((self._n_classes + 1,) * 2, int), self._n_classes
-        hits = self._label[(self._outcome >= 0) & (self._score >= threshold)]
+        hits = self._label[(self._outcome >= 0) & self._reach(threshold)]
         np.add.at(counts, (hits, hits), 1)
         missed, false_alarms, lies_on = self._mistaken(threshold)
         true_label = np.append(self._true.label, background)
@@ -145,11 +160,11 @@ class Analysis:
         np.add.at(counts[:, background], true_label[np.setdiff1d(missed, lies_on)], 1)
         return counts
 
-    def misses(self, threshold: float) -> list[Miss]:
+    def misses(self, threshold: Threshold) -> list[Miss]:
         """Returns the true boxes that lie off the diagonal of `confusion(threshold)`."""
         missed, false_alarms, lies_on = self._mistaken(threshold)
         confused = dict(zip(lies_on.tolist(), false_alarms.tolist()))
-        unsure = np.flatnonzero((self._outcome >= 0) & (self._score < threshold))
+        unsure = np.flatnonzero((self._outcome >= 0) & ~self._reach(threshold))
         faint = dict(zip(self._outcome[unsure].tolist(), unsure.tolist()))
         misses = []
         for box, image in zip(missed.tolist(), self._true.image[missed].tolist()):
@@ -162,9 +177,12 @@ class Analysis:
                 misses.append(Miss(image, own, "no box", None))
         return misses
 
-    def _mistaken(self, threshold: float) -> tuple[Array, Array, Array]:
+    def _reach(self, threshold: Threshold) -> Array:
+        return self._score >= threshold.of(self._label)
+
+    def _mistaken(self, threshold: Threshold) -> tuple[Array, Array, Array]:
         """Returns the missed boxes, the false alarms, and the missed box that each alarm is on."""
-        hits = self._outcome[(self._outcome >= 0) & (self._score >= threshold)]
+        hits = self._outcome[(self._outcome >= 0) & self._reach(threshold)]
         missed = np.setdiff1d(np.flatnonzero(self._scored), hits)
         false_alarms = self._false_alarms(threshold)
         # They are matched again, whatever their class.
@@ -174,9 +192,9 @@ class Analysis:
         (boxes,) = match(found, true, order, [MATCH_IOU], no, no, no)
         return missed, false_alarms, np.append(missed, NO_BOX)[boxes]
 
-    def _false_alarms(self, threshold: float) -> Array:
+    def _false_alarms(self, threshold: Threshold) -> Array:
         """Returns the rows of the false detections that reach `threshold`, surest first."""
-        chosen = (self._outcome == FALSE_ALARM) & (self._score >= threshold)
+        chosen = (self._outcome == FALSE_ALARM) & self._reach(threshold)
         return self._order[chosen[self._order]]
 
 

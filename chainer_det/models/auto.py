@@ -1,7 +1,8 @@
 """What the families share in fitting a model's `auto` settings to the training data."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -27,15 +28,15 @@ class TrainingBoxes:
     n_neighbours: Array  # (N,): how many boxes its image has.
     label: Array  # (N,)
     n_images: int = 0
+    sharing_classes: Sequence[tuple[str, str]] = ()  # The pairs that are labelled on the same box.
 
     def in_tiles(self, side: int) -> "TrainingBoxes":
         """As if the images were cut into tiles. A crowded tile has four times its even share."""
         sizes = np.minimum(self.image_sizes, side)
         share = sizes.prod(axis=1) / self.image_sizes.prod(axis=1)
         counts = np.ceil(self.n_neighbours * np.minimum(4 * share, 1))
-        return TrainingBoxes(
-            sizes, np.minimum(self.extents, side), counts, self.label, self.n_images
-        )
+        extents = np.minimum(self.extents, side)
+        return replace(self, image_sizes=sizes, extents=extents, n_neighbours=counts)
 
     def small_side(self, extents: Array) -> float:
         """Return the side of a small box, given all boxes' `extents` at some scale.

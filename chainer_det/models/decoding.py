@@ -1,14 +1,19 @@
 """From a network's outputs to detections: box offsets, thresholds and suppression."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from chainercv.utils import non_maximum_suppression
 
-from chainer_det.kernels.cpu.boxes import vote
+from chainer_det.kernels.cpu.boxes import close_pairs, vote
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, paired_ious
 from chainer_det.structures.instances import Column, Instances
 
 # Long objects that lie diagonally side by side have upright boxes that overlap by up to this IoU.
 NEIGHBOURS_IOU = 0.7
+SAME_BOX_IOU = 0.8  # From this on, detections of different classes are taken for one object.
+
+LabelPairs = Sequence[tuple[int, int]]
 
 
 def encode(anchors: Array, bbox: Array) -> Array:
@@ -74,6 +79,21 @@ def select_detections(
     found = Instances(kept, labels, score=kept_scores, row=rows).best(limit)
     rows = found.fields["row"]
     return found.without("row").replace(**{name: field[rows] for name, field in fields.items()})
+
+
+def with_one_class_each(found: Instances, exempt: LabelPairs | None) -> Instances:
+    """Drops each detection whose box is nearly that of a surer one of another class.
+
+    The `exempt` pairs of labels may share a box. With None, all may.
+    """
+    if exempt is None:
+        return found
+    order, keep = np.argsort(-found.score, kind="stable"), np.ones(len(found), bool)
+    pairs = order[close_pairs(found.bbox[order], found.label[order], SAME_BOX_IOU)]
+    allowed = set(map(frozenset, exempt))
+    for row, labels in zip(pairs[:, 1].tolist(), found.label[pairs].tolist()):
+        keep[row] &= frozenset(labels) in allowed
+    return found[keep]
 
 
 def without_rotated_repeats(found: Instances, nms_thresh: float) -> Instances:

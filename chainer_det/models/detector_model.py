@@ -62,6 +62,8 @@ class DetectorModel(chainer.Chain):
     published_urls: Mapping[str, str] = {}
     from_timm: Callable[..., Arrays] | None = None
     max_detections: int | None = None  # In one image.
+    # Only these pairs of labels may be found with the same box. None allows all.
+    sharing_labels: Sequence[tuple[int, int]] | None = None
     tasks: tuple[Task, ...] = (BOXES,)
 
     @abc.abstractmethod

@@ -11,8 +11,13 @@ import numpy as np
 
 from chainer_det.data.tiles import Tiles
 from chainer_det.kernels.cpu.boxes import suppress
-from chainer_det.models.decoding import NEIGHBOURS_IOU, without_rotated_repeats
-from chainer_det.models.detector_model import Predictor, thresholds_of, with_threshold
+from chainer_det.models.decoding import NEIGHBOURS_IOU, with_one_class_each, without_rotated_repeats
+from chainer_det.models.detector_model import (
+    DetectorModel,
+    Predictor,
+    thresholds_of,
+    with_threshold,
+)
 from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import Array, Size, box_areas, intersections, paired_ious
 from chainer_det.structures.instances import Instances
@@ -62,6 +67,8 @@ class TiledPredictor:
         objects = _suppressed(Instances.concat(whole))
         joined = _joined(Instances.concat(pieces), np.reshape(sources, (-1, 4)), objects, lowest)
         objects = _suppressed(Instances.concat([objects, joined]))
+        if isinstance(predictor, DetectorModel):
+            objects = with_one_class_each(objects, predictor.sharing_labels)
         return replace(overall, instances=objects, class_mask=mask)
 
     def _cuts(self, bbox: Array, window: Array, size: Size) -> tuple[Array, Array]:

@@ -119,6 +119,24 @@ def without_rotated_repeats(g: Graph, found: Sequence[Value], nms_thresh: float)
     return g.Slice(stays.reshape(-1), [0], [-1]).positions()
 
 
+def with_one_class_each(
+    g: Graph, found: Sequence[Value], rivals: np.ndarray, thresh: float
+) -> list[Value]:
+    """`found` is boxes, labels and more, best first. `rivals` says which classes may not share."""
+    # A spare row, since OpenCV fails on empty arrays here.
+    bbox, label = (
+        g.Concat(found[0], [[0.0, 0.0, 1.0, 1.0]], axis=0),
+        g.Concat(found[1], [0], axis=0),
+    )
+    places = g.Range(0, g.Shape(bbox)[0], 1)
+    close = g.GreaterOrEqual(_ious(g, bbox.expand(1), bbox.expand(0)), thresh)
+    outranks = g.And(close, g.Less(places.expand(1), places)).astype(np.float32)
+    outranks *= g.Gather(g.Gather(rivals.astype(np.float32), label), label, axis=1)
+    stays = g.Less(g.ReduceSum(outranks, [0], keepdims=0), 0.5)
+    keep = g.Slice(stays, [0], [-1]).positions()
+    return [column[keep] for column in found]
+
+
 def without_empty(g: Graph, bbox: Value, *columns: Value) -> list[Value]:
     keep = g.Greater(shortest_side(g, bbox), 0.0).positions()
     return [column[keep] for column in (bbox, *columns)]

@@ -82,7 +82,7 @@ def export(
     detector = open_detector(run, saved_tree(run, overrides), weights, Alone(), insize)
     in_force, n_threads = detector.thresholds.in_force(threshold), compute_threads(Alone())
     size = (size, size) if isinstance(size, int) else size
-    model = in_float32(detector, out, in_force.value, size)
+    model = in_float32(detector, out, in_force, size)
     images = [*generated_images(), *([detector.read_pixels(image)] if image else [])]
     images = [cv2.resize(pixels, size[::-1]) for pixels in images] if size else images
     share = agreement(detector, OnnxModel(model, n_threads), images)
@@ -105,7 +105,8 @@ def export(
             f"It was calibrated on data.{first}. {scored}; times are for {n_threads} thread(s)."
         )
     outputs.write(out, model.SerializeToString())
-    sentences = [f"Wrote {out} ({out.stat().st_size / MEGABYTE:.1f} MB). {in_force} {checked}"]
+    written = f"Wrote {out} ({out.stat().st_size / MEGABYTE:.1f} MB)."
+    sentences = [f"{written} {in_force.describe(detector.label_names)} {checked}"]
     if figures:
         sentences.insert(0, _table(figures))
     if CLASS_MASKS in detector.tasks:

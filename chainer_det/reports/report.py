@@ -13,6 +13,7 @@ from chainer_det.drawing.masks import palette
 from chainer_det.reports import report_pictures
 from chainer_det.reports.scored_run import ScoredRun, describe_threshold
 from chainer_det.structures.boxes import Array
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.base import Scores, Table, Task, score_table
 from chainer_det.tasks.boxes import Boxes, BoxResults
 from chainer_det.tasks.class_masks import CLASS_MASKS
@@ -59,7 +60,6 @@ def _box_sections(
             "size", {"boxes": "boxes", "ap50": "AP50", "ap": "AP"}, scores["sizes"]
         ),
         "errors": score_table("error", {"count": "count", "ap50": "AP50 lost"}, scores["errors"]),
-        "threshold": boxes.threshold,
         "best_f1": describe_threshold(boxes.best_f1),
         "limit_notice": boxes.coco.limit_notice,
         "precision_charts": _precision_charts(boxes, labels[:MAX_CURVES]),
@@ -86,7 +86,7 @@ def _section(run: ScoredRun, task: Task, table: Table | None) -> dict[str, objec
         names = run.dataset.label_names
         by_count = np.argsort(-counts.sum(axis=1)[: len(names)], kind="stable").tolist()
         confusion = _confusion(counts, names, by_count)
-    threshold = run.boxes.threshold if run.boxes else LEAST_SCORE_SHOWN
+    threshold = run.boxes.threshold if run.boxes else Threshold(LEAST_SCORE_SHOWN)
     examples = {i: found.above(threshold) for i, found in run.examples.items()}
     return {
         "title": task.name.replace("_", " ").capitalize(),

@@ -71,6 +71,6 @@ def describe_threshold(best: Mapping[str, float] | None) -> str:
     if not best:
         return "Nothing was detected."
     return (
-        "The best F1 is {f1:.3f}, at a score threshold of {threshold:.2f}: "
+        "With one threshold for all classes, the best F1 is {f1:.3f}, at {threshold:.2f}: "
         "precision {precision:.3f}, recall {recall:.3f}."
     ).format(**best)

@@ -221,7 +221,7 @@ def keep_threshold(
     is_own = split == "valid" and all(text.startswith("device=") for text in overrides)
     if not (scored.boxes and best and best["f1"] > 0 and is_own):
         return False
-    return detector.thresholds.save_best(best["threshold"])
+    return detector.thresholds.save_best(scored.boxes.threshold)
 
 
 def score_file(source: str, overrides: Iterable[str], results: Path, split: str) -> ScoredRun:

@@ -7,12 +7,12 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from chainer_det.config.inheritance import DATASET_KEYS
-from chainer_det.config.tree import copied
+from chainer_det.config.inheritance import DATASET_KEYS, bundled_configs
+from chainer_det.config.tree import Origin, Section, copied, origin_of
 from chainer_det.errors import UserError
 
 # This release writes these versions.
@@ -24,6 +24,8 @@ THRESHOLDS_FORMAT = 1
 WEIGHTS_FORMAT = 1
 
 FORMAT = "format_version"
+
+Tree = TypeVar("Tree", bound=dict[str, Any])
 
 # These settings restore old behaviours. The key is the last config format that behaved so.
 _DATA_SETTINGS: dict[int, dict[str, Any]] = {
@@ -99,6 +101,31 @@ def with_old_settings(data: dict[str, Any], resumed: Mapping[str, Any]) -> dict[
         if (old := earlier.get(place)) and old["type"] == node["type"]:
             _set_defaults(node, {name: old[name] for name in sorted(names & old.keys())})
     return data
+
+
+def with_old_recipe(config: Tree, resumed: Mapping[str, Any]) -> Tree:
+    """Resume a run from before `model.refine` with its own optimizer, and not the recipe's new one.
+
+    What the user wrote still counts.
+    """
+    if config["model"].get("refine") != "auto" or "refine" in resumed["model"]:
+        return config
+    config, recipes = copied(config), set(map(str, bundled_configs().values()))
+
+    def restored(node: Any, old: Any, origin: Origin) -> Any:
+        if not isinstance(node, dict):
+            return old if origin.source in recipes else node
+        old, result = old if isinstance(old, dict) else {}, Section()
+        for key in {**old, **node}:
+            own = origin_of(node, key)
+            value = restored(node[key], old.get(key), own) if key in node else old[key]
+            if value not in (None, {}):
+                result.put(key, value, own)
+        return result
+
+    for key in ("optimizer", "parameters"):
+        config[key] = restored(config.get(key), resumed.get(key), origin_of(config, key))
+    return config
 
 
 def upgrade_info(info: dict[str, Any], path: Path) -> None:

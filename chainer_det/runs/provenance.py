@@ -11,6 +11,7 @@ import numpy as np
 from chainer_det.data.seen import ROW, SeenImages
 from chainer_det.models.weights import npz
 from chainer_det.runs import migrate
+from chainer_det.structures.threshold import Threshold
 
 READING_KEYS = ("exif", "pixel_range", "alpha", "always_turn_tiff")
 _MAX_NAMES = 60_000  # This many bytes of class names fit into a ZIP comment.
@@ -24,7 +25,7 @@ class Provenance:
     config: Mapping[str, Any] = field(default_factory=dict)  # See `settings_to_predict`.
     iteration: int | None = None
     finished: bool | None = None  # This is known only for a run's last weights.
-    threshold: float | None = None
+    threshold: Threshold | None = None
     seen: SeenImages | None = None
 
     def to_bytes(self) -> bytes:
@@ -42,6 +43,9 @@ class Provenance:
         migrate.upgrade_config(facts["config"], path, is_saved=True)
         if (holdouts := facts.pop("seen")) is not None:
             facts["seen"] = SeenImages(np.frombuffer(rows, ROW), holdouts)
+        if saved := facts["threshold"]:
+            value, by_label, *_ = saved if isinstance(saved, list) else (saved, ())
+            facts["threshold"] = Threshold(value, tuple(by_label))
         return cls(**facts)
 
 

@@ -26,6 +26,7 @@ from chainer_det.runs.folder import (
 from chainer_det.runs.provenance import Provenance
 from chainer_det.runs.snapshot_files import Saved, read_latest, read_snapshot
 from chainer_det.runs.thresholds import read_threshold
+from chainer_det.structures.threshold import Threshold
 
 
 def saved_config(folder: Path, overrides: Iterable[str] = ()) -> Section:
@@ -141,7 +142,7 @@ class StoredRun:
             (entry[stop[1]] >= int(stop[0]) for entry in read_log(self.folder)[::-1]), False
         )
 
-    def best_threshold(self, run: Path | None = None) -> float | None:
+    def best_threshold(self, run: Path | None = None) -> Threshold | None:
         """Return the threshold that `eval` or training saved. `run` is another folder to search."""
         above = self.file.parents[2] if self.file.parent.parent.name == "earlier" else None
         for folder in filter(None, (self.file.parent, above, run)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from chainer_det.structures.boxes import Array, Size, box_areas
 from chainer_det.structures.instances import Column, Instances
+from chainer_det.structures.threshold import Threshold
 
 VOID = -1  # In a class mask: no class is known here.
 SCORING_FIELDS = ("difficult", "crowd", "area")  # A record has them, and a sample does not.
@@ -92,12 +93,12 @@ class Prediction:
     def of(cls, bbox: Array, label: Array, score: Array, class_mask: Array | None = None) -> Self:
         return cls(Instances(bbox, label, score=score), class_mask)
 
-    def above(self, threshold: float) -> Self:
+    def above(self, threshold: Threshold) -> Self:
         """Drops the objects under `threshold`, and sets the image's classes under it to NaN."""
         labels = self.image_labels
         if labels is not None:
-            labels = np.where(labels >= threshold, labels, np.float32(np.nan))
-        sure = self.instances[self.instances.score >= threshold]
+            labels = np.where(labels >= threshold.value, labels, np.float32(np.nan))
+        sure = self.instances[self.instances.score >= threshold.of(self.instances.label)]
         return replace(self, instances=sure, image_labels=labels)
 
     def labels_and_scores(self) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array, box_areas, to_xywh
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Prediction, Record, Sample
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.base import (
     Output,
     Results,
@@ -94,7 +95,7 @@ class Boxes(Task):
 
     def table(self, scores: Scores) -> Table:
         headings = {"boxes": "boxes", "voc_ap": "VOC AP", "ap50": "AP50", "ap": "AP"}
-        headings |= {"precision": "precision", "recall": "recall"}
+        headings |= {"precision": "precision", "recall": "recall", "threshold": "threshold"}
         whole = scores | (scores["best_f1"] or {}) | {"voc_ap": scores["map"]}
         whole["boxes"] = sum(own["boxes"] for own in scores["classes"].values())
         last_row = {f"all ({scores['images']} images)": whole}
@@ -163,14 +164,16 @@ class BoxResults(Results):
     def best_f1(self) -> dict[str, float] | None:
         return self.analysis.best_f1()
 
-    @property
-    def threshold(self) -> float:
+    @functools.cached_property
+    def threshold(self) -> Threshold:
         """The score from which a detection counts, in precision, recall and the confusions."""
-        return self.best_f1["threshold"] if self.best_f1 else 0.5
+        return self.analysis.best_threshold() or Threshold(0.5)
 
     @functools.cached_property
     def suspects(self) -> list[Suspect]:
-        return self.analysis.suspects(float(np.clip(self.threshold, *CONFIDENT_SCORES)))
+        return self.analysis.suspects(
+            Threshold(float(np.clip(self.threshold.value, *CONFIDENT_SCORES)))
+        )
 
     def confusion(self) -> Array:
         return self.analysis.confusion(self.threshold)
@@ -188,6 +191,7 @@ class BoxResults(Results):
                 ap=coco.class_ap[i],
                 precision=precision,
                 recall=recall,
+                threshold=float(self.threshold.of(np.array(i))),
                 box_side=np.median(own_sides) if len(own_sides) else np.nan,
             )
         areas = np.concatenate([truth.area[is_scored(truth)] for truth in self.truths])

@@ -16,6 +16,7 @@ from chainer_det.data import Shapes
 from chainer_det.errors import UserError
 from chainer_det.models.ssd.network import SSD
 from chainer_det.structures.samples import Prediction
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.boxes import BOXES
 from chainer_det.tasks.class_masks import CLASS_MASKS
 from tests.support import train
@@ -73,7 +74,7 @@ def test_the_best_threshold_belongs_to_its_weights(cli, run):
     predict = ["predict", run, "a.png", "--out", "out"]
     assert "run `chainer-det eval`" in cli(*predict, "--threshold", "best", status=2).err
     assert load_detector(run).detect(PIXELS).threshold == 0.5
-    load_detector(run).thresholds.save_best(0.125)
+    load_detector(run).thresholds.save_best(Threshold(0.125))
     assert "Threshold 0.125 (the best F1" in cli(*predict).out
     assert "Threshold 0.9999 (as given)" in cli(*predict, "--threshold", "0.9999").out
     assert "Threshold 0.125 (the best F1" in cli(*predict, "--threshold", "best").out
@@ -104,9 +105,10 @@ def test_training_finds_the_threshold_that_eval_does(cli):
         weights: load_detector("run", weights).threshold("best") for weights in ("last", "best")
     }
     Image.fromarray(PIXELS).save("a.png")
-    assert str(saved["last"]) in cli("predict", "run", "a.png", "--out", "out").out
+    said = saved["last"].describe(Shapes.label_names)
+    assert said in cli("predict", "run", "a.png", "--out", "out").out
     assert "0.5 (as given)" in cli("predict", "run", "a.png", "--out=out", "--threshold=0.5").out
-    assert str(saved["last"]) in cli("export", "run", "--out", "a.onnx", "--size", "40x56").out
+    assert said in cli("export", "run", "--out", "a.onnx", "--size", "40x56").out
     for weights, threshold in saved.items():
         scores = json.loads(cli("eval", "run", "--json", "--weights", weights).out)
         assert threshold.value == pytest.approx(scores["best_f1"]["threshold"], rel=1e-4)

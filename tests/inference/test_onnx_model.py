@@ -14,6 +14,7 @@ from chainer_det import evaluate, export, load_detector
 from chainer_det.data import Shapes
 from chainer_det.data.tiles import Tiles
 from chainer_det.errors import UserError
+from chainer_det.structures.threshold import Threshold
 from tests.inference.test_export import assert_same_answers
 from tests.support import experiment, train, write
 
@@ -64,7 +65,7 @@ def test_it_searches_in_tiles_and_reads_images_as_its_run_did(project, cli):
     file = load_detector("model.onnx")
     assert (file.label_names, file.image_rule.pixel_range) == (run.label_names, (0, 4095))
     assert file.tiles == Tiles(64, 12) and not load_detector("model.onnx", tile=0).tiles
-    (ours,), (theirs,) = run.find([LARGE], 0.004), file.find([LARGE], 0.004)
+    (ours,), (theirs,) = (own.find([LARGE], Threshold(0.004)) for own in (run, file))
     assert len(ours.instances) > 300  # One tile gives no more than that.
     assert_same_answers(ours, theirs)
     assert (

@@ -20,6 +20,7 @@ from chainer_det.metrics.analysis import Analysis
 from chainer_det.metrics.coco import coco_scores
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.structures.instances import Instances
+from chainer_det.structures.threshold import Threshold
 from tests.support import SHARED, needs_shared
 
 
@@ -149,8 +150,8 @@ def test_memory_does_not_grow_with_detections_times_boxes(side):
         near = np.float32(bbox.repeat(3, 0) + rng.normal(0, 4, (3 * n, 4)))
         found = [scored(near, np.zeros(3 * n, "i"), np.float32(rng.random(3 * n)))]
         analysis = Analysis(truths, found, 1)
-        analysis.suspects(0), analysis.mistakes(0, 0), analysis.best_f1()
-        assert analysis.confusion(0)[0].sum() == analysis.n_boxes[0]
+        analysis.suspects(Threshold(0)), analysis.mistakes(0, Threshold(0)), analysis.best_f1()
+        assert analysis.confusion(Threshold(0))[0].sum() == analysis.n_boxes[0]
         assert voc_average_precision(truths, found, 1)[0] > 0.1
         assert coco_scores(truths, found, 1).unlimited["ap50_all"] > 0.1
 

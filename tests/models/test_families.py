@@ -17,6 +17,7 @@ from chainer_det.data import Shapes
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.train_chain import TrainChain
 from chainer_det.registry import FAMILIES, family_of
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.boxes import BOXES
 from tests import support
 from tests.inference.test_export import IMAGE, assert_same_answers, assert_same_detections
@@ -132,7 +133,9 @@ def test_its_export_predicts_the_same(project, cli):
     detector.score_thresh = 0.001
     assert_same_detections(onnxruntime.InferenceSession("model.onnx"), detector, 0.97)
     pixels = IMAGE.transpose(1, 2, 0)
-    ours, theirs = (own.find([pixels], 0.001)[0] for own in (detector, load_detector("model.onnx")))
+    ours, theirs = (
+        own.find([pixels], Threshold(0.001))[0] for own in (detector, load_detector("model.onnx"))
+    )
     assert_same_answers(ours, theirs)
 
 

@@ -154,6 +154,17 @@ def test_it_resumes_to_the_same_weights(project, cli, config):
         assert_holds(entry, expected_entry)
 
 
+@each([BY_NAME["finetune"]])
+def test_it_keeps_its_recipe_through_several_resumes_and_beside_a_config(project, cli):
+    scores = cli("eval", "exp.yaml", "--weights=run/model.npz", "--json", *project).out
+    assert json.loads(scores)["ap"] == pytest.approx(read("expected/scores.json")["ap"], abs=1e-3)
+    for end in (5, 6):
+        cli("train", "exp.yaml", f"stop=[{end},iteration]", "out=run", *project, "--resume=latest")
+    assert "Muon" not in Path("run/config.yaml").read_text()
+    printed = cli("train", "exp.yaml", "weights=run/model.npz", "out=next", *project).all
+    assert "model.refine=false" in printed and "Muon" in Path("next/config.yaml").read_text()
+
+
 @each(ON_PHOTOS)
 def test_its_saved_config_repeats_it(project, cli):
     cli("train", "run/config.yaml", "out=again", *project)

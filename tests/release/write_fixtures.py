@@ -1,6 +1,6 @@
 """Has an installed release write the runs that later releases must still open.
 
-    RELEASED_VENV/bin/python tests/release/write_fixtures.py COMMIT /project
+    RELEASED_VENV/bin/python tests/release/write_fixtures.py COMMIT /project [NAME ...]
 
 The second argument is an empty folder to work in; its path ends up in the saved configs. Each
 archive holds a project, its run at iteration 4, and what the release made of that run.
@@ -44,6 +44,10 @@ CONFIGS = {
     "anchor_free": COMMON
     + f"model: {{type: AnchorFree, {TINY}, insize: 64, window: auto, channels: 4, depth: 1}}\n"
     "tiles: 48\nthreshold: best\n",
+    "finetune": "extends: finetune\n"
+    + COMMON.replace("optimizer: {type: MomentumSGD, lr: 1e-3}", "optimizer: {eps: 1e-3}")
+    + "  pictures: null\n  plot: null\n"
+    + f"model: {{{TINY}, pretrained: null, insize: 64, channels: 4, depth: 1}}\n",
     "yolo": COMMON + f"model: {{type: YOLOv3, {TINY}, insize: 64, anchors: auto, channels: 2, "
     "depth: 1}\n",
     "multitask": COMMON.replace("root: photos", "root: photos, masks: true")
@@ -127,7 +131,7 @@ if __name__ == "__main__":
         for name, value in entries.items()
     )
     (target / "surface.jsonl").write_text("".join(lines))
-    for name in CONFIGS:
+    for name in sys.argv[3:] or list(CONFIGS):
         (scratch / name).mkdir(parents=True)
         os.chdir(scratch / name)
         write_project(name)

@@ -124,7 +124,7 @@ def test_only_a_runs_own_validation_saves_its_threshold(cli):
     assert load_detector("run").thresholds.best is None
     printed = cli("eval", "run", "--json")
     scores, report = json.loads(printed.out), Path("run/report.html").read_text()
-    assert load_detector("run").thresholds.best == scores["best_f1"]["threshold"]
+    assert load_detector("run").thresholds.best.value == scores["best_f1"]["threshold"]
     assert "--threshold best" in printed.err and evaluate("run") == scores
     assert "report_train.html" in cli("eval", "run", "--split=train", "data.train.length=1").out
     assert Path("run/report.html").read_text() == report

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from chainer_det.data import Record, Shapes
 from chainer_det.metrics.analysis import Analysis
 from chainer_det.structures.instances import Instances
+from chainer_det.structures.threshold import Threshold
 from tests.support import ROOT, assert_same_run, blank_image, logged, train, write
 
 
@@ -33,12 +34,13 @@ def test_the_analysis_of_a_case_worked_by_hand():
     assert analysis.curve().precision == pytest.approx([1, 1 / 2, 1 / 3, 2 / 4])
     best = {"f1": 4 / 7, "threshold": 0.1, "precision": 1 / 2, "recall": 2 / 3}
     assert analysis.best_f1() == pytest.approx(best)
-    assert analysis.confusion(0.5).tolist() == [[1, 0, 0], [1, 0, 1], [1, 0, 0]]
-    assert [part.tolist() for part in analysis.mistakes(0, 0.5)] == [[1, 2], [1, 2], [0]]
+    assert analysis.confusion(Threshold(0.5)).tolist() == [[1, 0, 0], [1, 0, 1], [1, 0, 0]]
+    assert [part.tolist() for part in analysis.mistakes(0, Threshold(0.5))] == [[1, 2], [1, 2], [0]]
 
 
-@given(st.integers(0, 9999), st.floats(0, 1))
-def test_misses_mistakes_and_confusions_agree(seed, threshold):
+@given(st.integers(0, 9999), st.tuples(*[st.floats(0, 1)] * 3))
+def test_misses_mistakes_and_confusions_agree(seed, by_label):
+    threshold = Threshold(0.5, by_label)
     rng = np.random.default_rng(seed)
 
     def objects():
@@ -51,7 +53,7 @@ def test_misses_mistakes_and_confusions_agree(seed, threshold):
     analysis = Analysis(truths, found, 3)
     counts, misses = analysis.confusion(threshold), analysis.misses(threshold)
     assert counts[:3].sum(axis=1).tolist() == analysis.n_boxes.tolist()
-    assert counts[:, :3].sum() == sum((own.score >= threshold).sum() for own in found)
+    assert counts[:, :3].sum() == sum((own.score >= threshold.of(own.label)).sum() for own in found)
     assert sum(miss.cause != "other class" for miss in misses) == counts[:3, 3].sum()
     expected = [(i, box) for i in range(3) for box in analysis.mistakes(i, threshold).missed]
     assert [miss[:2] for miss in misses] == expected
@@ -59,7 +61,7 @@ def test_misses_mistakes_and_confusions_agree(seed, threshold):
         truth, own = truths[image], found[image][[detection]]
         assert bbox_iou(truth.bbox[[box]], own.bbox) >= 0.5
         is_faint = cause == "low score"
-        assert (own.score < threshold) == is_faint == (own.label == truth.label[box])
+        assert (own.score < threshold.of(own.label)) == is_faint == (own.label == truth.label[box])
 
 
 class Page(HTMLParser):

@@ -13,6 +13,12 @@ def suppress(bbox: Array, thresh: float, limit: int | None = None) -> Array:
     return _suppress(dense(bbox), bbox.dtype.type(thresh), limit)
 
 
+def close_pairs(bbox: Array, label: Array, thresh: float) -> Array:
+    """Returns the (N, 2) rows of boxes with different labels and that IoU, in their order."""
+    bbox, label = np.array(bbox, np.float32, order="C"), label.astype(np.int64)
+    return np.array(_close_pairs(_columns(bbox), bbox, label, thresh), np.int64).reshape(-1, 2)
+
+
 def best_overlaps(anchors: Array, bbox: Array) -> tuple[Array, Array, Array]:
     """For each anchor: its best box, their IoU, and whether it is the best anchor of any box.
 
@@ -70,6 +76,18 @@ def _suppress(bbox: Array, thresh: np.floating, limit: int) -> Array:
             if n_kept == limit:
                 break
     return kept[:n_kept]
+
+
+@kernel
+def _close_pairs(columns: Array, bbox: Array, label: Array, thresh: float) -> list[int]:
+    ious, rows = np.empty(len(bbox), np.float32), []
+    for later in range(len(bbox)):
+        _ious(columns, 0, later, bbox[later], ious)
+        for row in range(later):
+            if ious[row] >= np.float32(thresh) and label[row] != label[later]:
+                rows.append(row)
+                rows.append(later)
+    return rows
 
 
 @kernel

@@ -8,7 +8,7 @@ from chainer_det.models.advice import advise
 from chainer_det.models.anchor_free import heads
 from chainer_det.models.anchor_free.auto import fit_auto, largest_input_side, n_epochs
 from chainer_det.models.anchor_free.export import onnx_graph
-from chainer_det.models.anchor_free.network import CLASS_ROWS, AnchorFree
+from chainer_det.models.anchor_free.network import CLASS_ROWS, AnchorFree, ClassPairs
 from chainer_det.models.anchor_free.train_chain import AnchorFreeTrainChain
 from chainer_det.models.auto import Auto
 from chainer_det.models.family import Family
@@ -16,7 +16,11 @@ from chainer_det.tasks.boxes import Boxes
 from chainer_det.tasks.keypoints import KeypointSettings
 
 _MAY_BE_AUTO = dict.fromkeys(("insize", "window", "min_stride", "max_detections"), Count | Auto)
-_KINDS = _MAY_BE_AUTO | {"keypoints": KeypointSettings | None}
+_KINDS = _MAY_BE_AUTO | {
+    "refine": bool | Auto,
+    "one_class_per_box": bool | ClassPairs | Auto,
+    "keypoints": KeypointSettings | None,
+}
 
 FAMILY = Family(
     name="anchor-free",
@@ -31,5 +35,5 @@ FAMILY = Family(
     advise=functools.partial(advise, "insize"),
     onnx_graph=onnx_graph,
     smallest_model="{type: AnchorFree, backbone: {type: Tiny, width: 4}, insize: 64, channels: 8, "
-    "depth: 1}",
+    "depth: 1, refine: true, one_class_per_box: true}",
 )

@@ -22,6 +22,9 @@ _LENGTH_FACTOR, _MIN_EPOCHS = 1100, 12
 
 
 def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
+    # First weights decide which layers there are.
+    choose(settings, "refine", earlier.get("refine", False) if earlier else True)
+    choose(settings, "one_class_per_box", list(map(list, boxes.sharing_classes)) or True)
     native = np.sqrt(boxes.image_sizes.prod(axis=1, keepdims=True))
     max_zoom = settings.get("max_zoom", 2)
 

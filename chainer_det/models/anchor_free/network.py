@@ -3,23 +3,25 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import chainer
 import chainer.functions as F
-import chainer.links as L
 import numpy as np
 from chainer import Variable
 from chainer.backends.cuda import to_cpu
 
 from chainer_det.config.kinds import Count, InSlot, NameOrPath, Positive, Share
+from chainer_det.errors import listing
 from chainer_det.kernels.replay import constant
 from chainer_det.models import decoding
+from chainer_det.models.anchor_free.bins import Bins
 from chainer_det.models.anchor_free.heads import Features, ShapeHead, head_for
+from chainer_det.models.anchor_free.layers import Branch, Head, Pyramid
+from chainer_det.models.anchor_free.refiner import Refiner
 from chainer_det.models.backbones.base import feature_maps, input_mean
 from chainer_det.models.detector_model import DetectorModel, SelectionSettings
 from chainer_det.models.inputs import resized, round_up, stack_images
-from chainer_det.models.layers.batch_norm import normalised_convolution
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.structures.affine import Affine
 from chainer_det.structures.boxes import MAX_LOG_SCALE, Array, Size
@@ -28,7 +30,17 @@ from chainer_det.structures.samples import Prediction
 CLASS_ROWS = (ClassRows(r"head/classes/[Wb]", n_leading=0),)
 # In strides: how far the four sides of a box are from its cell when the outputs are 0.
 DISTANCE_UNITS = np.array([-2, -2, 2, 2], np.float32)
-_FIRST_SCORE = 0.01  # Of every class at the start, so that the background does not swamp the loss.
+DISTANCES = Bins(-2, 2.5, 14)  # Their logarithms, in those units.
+
+ClassPairs = Sequence[Sequence[str]]
+
+
+class Outputs(NamedTuple):
+    bbox: Variable  # (B, cells, 4)
+    logits: Variable  # (B, cells, classes)
+    sides: Variable | None  # (B * cells, 4, bins): the log probabilities of the `DISTANCES`.
+    reduced: Variable | None  # The map that the refiner samples.
+    of_shapes: list[Variable]
 
 
 class AnchorFree(DetectorModel):
@@ -40,6 +52,11 @@ class AnchorFree(DetectorModel):
     head, and `depth` the number of layers in each of the head's two branches. With `vote_thresh`,
     the candidates that overlap a detection by that IoU refine its box. The config's `task` adds a
     head for the objects' shapes.
+
+    `refine` gives tighter boxes in the same time: a second stage corrects them, their sides are
+    learned as distributions, and one branch serves both classes and boxes.
+    `one_class_per_box` keeps only the surest of nearly equal boxes. In place of true, it may list
+    the pairs of classes that are exempt.
     """
 
     backbone_path = "backbone"
@@ -63,24 +80,33 @@ class AnchorFree(DetectorModel):
         max_detections: Count = 300,
         task: str | None = None,
         keypoints: Mapping[str, Any] | None = None,
+        refine: bool = False,
+        one_class_per_box: bool | ClassPairs = False,
+        label_names: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self._first_map, self.strides, widths = feature_maps(backbone, min_stride)
+        _, self.strides, widths = feature_maps(backbone, min_stride)
+        _, all_strides, all_widths = feature_maps(backbone, 1)
+        finer_width = dict(zip(all_strides, all_widths)).get(self.strides[0] // 2)
+        sides = np.tile(-(DISTANCES.values**2) / 2, 4) if refine else np.zeros(4, np.float32)
         with self.init_scope():
             self.backbone = backbone
-            self.pyramid = _Pyramid(widths, channels)
-            self.head = _Head(n_fg_class, len(widths), channels, depth)
+            self.pyramid = Pyramid(widths, channels, finer_width if refine else None)
+            self.head = Head(n_fg_class, len(widths), channels, depth, sides, shared=refine)
+            self.refiner = Refiner(channels, self.strides[0]) if refine else None
             if task in (None, "boxes"):
                 self.shapes = None
             else:
-                _, (stride, *_), (width, *_) = feature_maps(backbone, 1)
-                branch = _Branch(len(widths), channels, depth)
-                features = Features(branch, channels, self.strides[0], width, stride)
+                branch, stride = Branch(len(widths), channels, depth), self.strides[0]
+                features = Features(branch, channels, stride, all_widths[0], all_strides[0])
                 self.shapes = head_for(str(task), features, keypoints or {})
                 self.tasks += (self.shapes.task,)
         self.n_fg_class, self.mean = n_fg_class, input_mean(backbone)
         self.insize, self.max_zoom, self.max_detections = insize, max_zoom, max_detections
         self.nms_thresh, self.vote_thresh = nms_thresh, vote_thresh
+        if one_class_per_box is not False:
+            exempt = () if one_class_per_box is True else one_class_per_box
+            self.sharing_labels = [_labels_of(pair, label_names) for pair in exempt]
         self.window = round_up((window or insize,) * 2, self.strides[-1])
         self.use_preset("visualize")
         if pretrained:
@@ -106,23 +132,36 @@ class AnchorFree(DetectorModel):
         return max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1)
 
     def maps(self, x: Variable) -> list[Variable]:
-        """For each level, the logits of the classes and then the logarithms of four distances.
+        """For each level, the logits of the classes and then the outputs for the box's sides.
 
-        The outputs of a head for shapes follow.
+        The refiner's map follows, and then the outputs of a head for shapes.
         """
         features = list(self.backbone(x))
-        levels = self.pyramid(features[self._first_map :])
-        return self.head(levels) + (self.shapes(levels, features[0]) if self.shapes else [])
+        levels = self.pyramid(features)
+        outputs = [self.head(h, level) for level, h in enumerate(levels)]
+        maps = [h for logits, sides, _ in outputs for h in (logits, sides)]
+        maps += [self.refiner.reduce(outputs[0][2])] if self.refiner else []
+        return maps + (self.shapes(levels, features[0]) if self.shapes else [])
 
-    def forward(self, x: Variable) -> tuple[Variable, ...]:
-        """Each cell's box and logits. The input's sides are multiples of the largest stride."""
+    def forward(self, x: Variable) -> Outputs:
+        """The input's sides are multiples of the largest stride."""
         maps, n_maps = self.maps(x), 2 * len(self.strides)
         rows = [h.transpose(0, 2, 3, 1).reshape(len(h), -1, h.shape[1]) for h in maps[:n_maps]]
-        logits, distances = F.concat(rows[0::2]), F.concat(rows[1::2])
+        logits, distances, sides, reduced = F.concat(rows[0::2]), F.concat(rows[1::2]), None, None
+        if self.refiner:
+            (distances, sides), reduced = DISTANCES.read(distances), maps.pop(n_maps)
+            distances = distances.reshape(len(x), -1, 4)
+        else:
+            distances = F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)
         centres, strides = cells(x.shape[2:], self.strides)
-        units = constant(self.device.send(strides[:, None] * DISTANCE_UNITS))
-        extents = F.exp(F.clip(distances, -MAX_LOG_SCALE, MAX_LOG_SCALE)) * units
-        return extents + constant(self.device.send(np.tile(centres, 2))), logits, *maps[n_maps:]
+        extents = F.exp(distances) * constant(self.device.send(strides[:, None] * DISTANCE_UNITS))
+        bbox = extents + constant(self.device.send(np.tile(centres, 2)))
+        return Outputs(bbox, logits, sides, reduced, maps[n_maps:])
+
+    @property
+    def n_refined(self) -> int:
+        """The refiner corrects the boxes of this many cells, the surest ones."""
+        return 2 * self.max_detections
 
     def selection_of_boxes(self) -> SelectionSettings:
         return self.shapes.loosened(self.selection()) if self.shapes else self.selection()
@@ -137,7 +176,15 @@ class AnchorFree(DetectorModel):
         padded = round_up(size, self.strides[-1])
         x = stack_images([resized(image, size)], self.mean, self.device, padded)
         with chainer.using_config("train", False), chainer.no_backprop_mode():
-            bbox, logits, *of_shapes = (to_cpu(y.array[0]) for y in self(Variable(x)))
+            outputs = self(Variable(x))
+            bbox, logits, *of_shapes = (
+                to_cpu(y.array[0]) for y in (*outputs[:2], *outputs.of_shapes)
+            )
+            if self.refiner:
+                surest = np.argsort(-logits.max(axis=1), kind="stable")[: self.n_refined]
+                start = self.device.send(bbox[surest])
+                pooled = self.refiner.pool(outputs.reduced, start)
+                bbox[surest] = to_cpu(self.refiner(pooled, Variable(start))[0].array)
         scores, fields = decoding.sigmoid(logits), dict(zip(["code"], of_shapes))
         found = decoding.select_detections(bbox, scores, *self.selection_of_boxes(), **fields)
         found = found.transformed(Affine.scale(np.divide(original, size))).clipped(original)
@@ -146,7 +193,15 @@ class AnchorFree(DetectorModel):
             shapes = self.shapes.decode(found.bbox, codes, original, zoom, *of_shapes[1:])
             found = found.without("code").replace(**{self.shapes.task.field: shapes})
             found = self.shapes.distinct(found, self.selection())
-        return Prediction(found)
+        return Prediction(decoding.with_one_class_each(found, self.sharing_labels))
+
+
+def _labels_of(pair: Sequence[str], label_names: Sequence[str]) -> tuple[int, int]:
+    if len(pair) != 2 or not set(pair) <= set(label_names):
+        raise ValueError(
+            f"one_class_per_box: [{listing(pair)}] must be two of {listing(label_names, 20)}"
+        )
+    return label_names.index(pair[0]), label_names.index(pair[1])
 
 
 @functools.lru_cache(maxsize=16)
@@ -155,75 +210,3 @@ def cells(size: Size, strides: tuple[int, ...]) -> tuple[Array, Array]:
     grids = [np.indices((size[0] // s, size[1] // s)).reshape(2, -1).T for s in strides]
     stride = np.repeat(strides, [len(grid) for grid in grids]).astype(np.float32)
     return (np.vstack(grids).astype(np.float32) + 0.5) * stride[:, None], stride
-
-
-def _convolution(n_in: int, n_out: int, ksize: int) -> L.Convolution2D:
-    init = chainer.initializers.HeNormal(0.5)
-    return L.Convolution2D(n_in, n_out, ksize, pad=ksize // 2, nobias=True, initialW=init)
-
-
-class _ConvNorm(chainer.Chain):
-    def __init__(self, n_in: int, n_out: int, ksize: int) -> None:
-        super().__init__()
-        with self.init_scope():
-            self.conv, self.bn = _convolution(n_in, n_out, ksize), L.BatchNormalization(n_out)
-
-    def forward(self, x: Variable, relu: bool = False) -> Variable:
-        return normalised_convolution(x, self.conv, self.bn, relu)
-
-
-class _Pyramid(chainer.Chain):
-    """Passes each map, enlarged, to the next finer one. Batch norm evens out their scales."""
-
-    def __init__(self, widths: Sequence[int], channels: int) -> None:
-        super().__init__()
-        with self.init_scope():
-            self.inner = chainer.ChainList(*(_ConvNorm(n, channels, 1) for n in widths))
-            self.outer = chainer.ChainList(*(_ConvNorm(channels, channels, 3) for _ in widths))
-
-    def forward(self, maps: Sequence[Variable]) -> list[Variable]:
-        merged: list[Variable] = []
-        for level in reversed(range(len(maps))):
-            h = self.inner[level](maps[level])
-            if merged:
-                h += F.unpooling_2d(merged[0], 2, cover_all=False)
-            merged.insert(0, self.outer[level](F.relu(h), relu=True))
-        return merged
-
-
-class _Branch(chainer.Chain):
-    """The levels share the filters, and each has its own batch norms."""
-
-    def __init__(self, n_levels: int, channels: int, depth: int) -> None:
-        super().__init__()
-        norms = (L.BatchNormalization(channels) for _ in range(n_levels * depth))
-        with self.init_scope():
-            self.conv = chainer.ChainList(
-                *(_convolution(channels, channels, 3) for _ in range(depth))
-            )
-            self.bn = chainer.ChainList(*norms)
-
-    def forward(self, h: Variable, level: int) -> Variable:
-        for layer, conv in enumerate(self.conv):
-            h = normalised_convolution(h, conv, self.bn[level * len(self.conv) + layer], relu=True)
-        return h
-
-
-class _Head(chainer.Chain):
-    def __init__(self, n_classes: int, n_levels: int, channels: int, depth: int) -> None:
-        super().__init__()
-        init, prior = chainer.initializers.Normal(0.01), math.log(_FIRST_SCORE / (1 - _FIRST_SCORE))
-        with self.init_scope():
-            self.class_branch = _Branch(n_levels, channels, depth)
-            self.box_branch = _Branch(n_levels, channels, depth)
-            self.classes = L.Convolution2D(
-                channels, n_classes, 1, initialW=init, initial_bias=prior
-            )
-            self.boxes = L.Convolution2D(channels, 4, 1, initialW=init)
-
-    def forward(self, maps: Sequence[Variable]) -> list[Variable]:
-        outputs = []
-        for level, h in enumerate(maps):
-            outputs.append(self.classes(self.class_branch(h, level)))
-            outputs.append(self.boxes(self.box_branch(h, level)))
-        return outputs

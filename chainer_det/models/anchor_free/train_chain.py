@@ -15,7 +15,14 @@ from chainer_det.data.augment.scene import Scene
 from chainer_det.kernels.replay import replayed
 from chainer_det.models.anchor_free.assignment import assign
 from chainer_det.models.anchor_free.heads.base import ShapeTargets
-from chainer_det.models.anchor_free.network import AnchorFree, cells
+from chainer_det.models.anchor_free.network import (
+    DISTANCE_UNITS,
+    DISTANCES,
+    AnchorFree,
+    Outputs,
+    cells,
+)
+from chainer_det.models.anchor_free.refiner import Corrections, corrections
 from chainer_det.models.decoding import sigmoid
 from chainer_det.models.inputs import stack_images
 from chainer_det.models.layers.overlap import box_overlaps
@@ -24,7 +31,6 @@ from chainer_det.runtime.world import Communicator
 from chainer_det.structures.boxes import Array, Size
 
 Example = tuple[Array, ...]  # The image, its boxes, their labels and any shapes.
-Outputs = tuple[Variable, ...]  # Each cell's box and logits, and those of any head for shapes.
 
 
 class Targets(NamedTuple):
@@ -36,7 +42,9 @@ class Targets(NamedTuple):
     weight: Array  # (M,): of the box and the label. It is 0 at a cell that learns no box.
     total_quality: float
     total_weight: float
-    shapes: ShapeTargets | None = None
+    sides: Array | None  # (M, 4, bins)
+    corrections: Corrections | None
+    shapes: ShapeTargets | None
 
 
 class WindowEncoder:
@@ -63,6 +71,7 @@ class AnchorFreeTrainChain(TrainChain[Example]):
 
     `choice_weight` is that of a softmax loss among the classes at each object, which teaches them
     apart sooner than the scores alone do. `shape_weight` is that of any head for shapes.
+    `side_weight` is that of the distributions of a box's sides, in a model with `refine`.
     """
 
     def __init__(
@@ -72,10 +81,11 @@ class AnchorFreeTrainChain(TrainChain[Example]):
         comm: Communicator | None = None,
         choice_weight: NonNegative = 0.3,
         shape_weight: NonNegative = 1,
+        side_weight: NonNegative = 1,
     ) -> None:
         super().__init__(model, WindowEncoder(model), comm)
         self.box_weight, self.choice_weight = box_weight, choice_weight
-        self.shape_weight = shape_weight
+        self.shape_weight, self.side_weight = shape_weight, side_weight
 
     def converter(self, batch: Sequence[Example], device: object = None) -> tuple[object, ...]:
         images, *truth = zip(*batch)
@@ -91,7 +101,7 @@ class AnchorFreeTrainChain(TrainChain[Example]):
     ) -> Targets:
         on_host = to_cpu(self.xp.concatenate([y.array for y in outputs[:2]], axis=2))
         centres, strides = cells(imgs.shape[2:], self.model.strides)
-        n_cells, n_classes = len(imgs) * len(centres), outputs[1].shape[2]
+        n_cells, n_classes = len(imgs) * len(centres), outputs.logits.shape[2]
         quality, weight = np.zeros((n_cells, n_classes), np.float32), np.zeros(n_cells, np.float32)
         # Cells without a box get one with an area, which keeps their unused loss finite.
         wanted = np.full((n_cells, 4), (0, 0, 1, 1), np.float32)
@@ -103,19 +113,29 @@ class AnchorFreeTrainChain(TrainChain[Example]):
             quality[cell, classes[cell]], weight[cell] = found.quality, found.weight
             assignments.append(found)
         arrays = self.device.send((quality, wanted, classes, weight))
+        totals, sides, of_refiner = (float(quality.sum()), float(weight.sum())), None, None
+        if self.model.refiner:
+            sides = self.device.send(_wanted_sides(wanted, weight, centres, strides))
+            of_refiner = Corrections._make(
+                self.device.send(list(corrections(assignments, on_host[..., :4], bboxes)))
+            )
         head = self.model.shapes
         of_shapes = head and head.targets(assignments, bboxes, shapes, len(centres))
-        return Targets._make([*arrays, float(quality.sum()), float(weight.sum()), of_shapes])
+        return Targets._make([*arrays, *totals, sides, of_refiner, of_shapes])
 
     def loss(self, outputs: Outputs, targets: Targets) -> Terms:
         wanted = map(chainer.as_variable, targets[:4])
         sums = replayed(self._sums, *outputs[:2], *wanted)
+        if own := targets.corrections:
+            pooled = self.model.refiner.pool(outputs.reduced, own.start)
+            wanted = map(chainer.as_variable, (targets.sides, *own))
+            sums |= replayed(self._sums_of_refining, outputs.sides, pooled, *wanted)
         terms = {
             name: Term(total, targets.total_quality if name == "score" else targets.total_weight)
             for name, total in sums.items()
         }
         if targets.shapes:
-            terms["shape"] = self.model.shapes.loss(targets.shapes, *outputs[2:])
+            terms["shape"] = self.model.shapes.loss(targets.shapes, *outputs.of_shapes)
         return terms
 
     def _sums(
@@ -129,16 +149,38 @@ class AnchorFreeTrainChain(TrainChain[Example]):
         sums = {name: F.sum(error * weight) for name, error in errors.items()}
         return sums | {"score": F.sum(quality_focal_loss(logits, quality))}
 
+    def _sums_of_refining(
+        self, sides: Variable, pooled: Variable, *wanted: Variable
+    ) -> dict[str, Variable]:
+        wanted_sides, start, bbox, weight, wanted_shifts = wanted
+        refined, shifts = self.model.refiner(pooled, start)
+        return {
+            "refined": F.sum((1 - generalised_iou(refined, bbox)) * weight),
+            "sides": -(F.sum(sides * wanted_sides) + F.sum(shifts * wanted_shifts)),
+        }
+
     def combine(self, means: dict[str, Variable]) -> Variable:
         class_loss = means["score"]
         if self.choice_weight:
             class_loss += self.choice_weight * means["choice"]
         chainer.report({"loss/class": class_loss, "loss/box": means["box"]}, self)
         loss = class_loss + self.box_weight * means["box"]
+        if "refined" in means:
+            chainer.report({f"loss/{name}": means[name] for name in ("refined", "sides")}, self)
+            loss += self.box_weight * means["refined"] + self.side_weight * means["sides"]
         if "shape" in means:
             chainer.report({"loss/shape": means["shape"]}, self)
             loss += self.shape_weight * means["shape"]
         return loss
+
+
+def _wanted_sides(bbox: Array, weight: Array, centres: Array, strides: Array) -> Array:
+    """`bbox` and `weight` have a row for each cell of the batch, and the others for an image's."""
+    wanted, rows = np.zeros((len(bbox), 4, len(DISTANCES)), np.float32), np.flatnonzero(weight)
+    cell = rows % len(centres)
+    distances = (bbox[rows] - np.tile(centres[cell], 2)) / (strides[cell, None] * DISTANCE_UNITS)
+    wanted[rows] = DISTANCES.wanted(np.log(distances.clip(1e-3)), weight[rows])
+    return wanted
 
 
 def quality_focal_loss(logits: Variable, target: Variable | Array) -> Variable:

@@ -21,6 +21,7 @@ from chainer_det.models.inputs import stack_images
 from chainer_det.models.weights.layout import ClassRows, WeightLayout
 from chainer_det.structures.boxes import Array, Size
 from chainer_det.structures.samples import Prediction, Sample
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.image_labels import ImageLabels
 
 
@@ -88,4 +89,4 @@ class Classifier(DetectorModel):
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             logits = self(Variable(stack_images(inputs, self.mean, self.device))).array
         scores = (F.sigmoid if self.multi_label else F.softmax)(to_cpu(logits)).array
-        return [Prediction(image_labels=own).above(self.score_thresh) for own in scores]
+        return [Prediction(image_labels=own).above(Threshold(self.score_thresh)) for own in scores]

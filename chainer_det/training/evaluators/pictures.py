@@ -12,6 +12,7 @@ from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.tiles import Tiles
 from chainer_det.drawing.boxes import save_picture
 from chainer_det.models.detector_model import tasks_of
+from chainer_det.structures.threshold import Threshold
 from chainer_det.tasks.base import draw
 from chainer_det.training.evaluators.base import require_predictor
 from chainer_det.training.update.averaging import averaged
@@ -47,5 +48,5 @@ class DetectionPictures(chainer.training.Extension):
         pixels = self.dataset.pixels(i)
         with np.errstate(over="ignore", invalid="ignore"):
             (found,) = self._predictor.detect([pixels])
-        sure = found.above(self.score_thresh)
+        sure = found.above(Threshold(self.score_thresh))
         return draw(self._tasks, pixels, sure, self.dataset.label_names, enlarge=True)

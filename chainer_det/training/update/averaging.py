@@ -25,10 +25,13 @@ class MovingAverage:
         rate = 1 - min(self._decay, (1 + iteration) / (10 + iteration))
         if self._state is None or self._state.has_changed():
             self._state, self._pairs = ModelState(self._link, self._link.links()), []
+            frozen = {id(param.array) for param in self._link.params() if _is_frozen(param)}
             for name, array in self._arrays():
                 if name not in self._averages:
                     self._averages[name] = array.copy()
-                self._pairs.append((self._averages[name], array))
+                # The average of a frozen array never moves, once it is equal to it.
+                if id(array) not in frozen or (self._averages[name] != array).any():
+                    self._pairs.append((self._averages[name], array))
         approach(self._pairs, rate)
 
     @contextlib.contextmanager
@@ -57,6 +60,10 @@ class MovingAverage:
                 array = getattr(value, "array", value)
                 if getattr(array, "ndim", 0) and array.dtype.kind == "f":
                     yield f"{path}/{name}".lstrip("/"), array
+
+
+def _is_frozen(param: chainer.Parameter) -> bool:
+    return not param.requires_grad and not (param.update_rule and param.update_rule.enabled)
 
 
 def averaged(trainer: Trainer | None) -> contextlib.AbstractContextManager[None]:
