@@ -30,6 +30,7 @@ from chainer_det.structures.boxes import Array, Pair
 _BLOCK = 48  # The rows of the products that are transformed back together. A multiple of ROWS.
 _BLOCK_PLANE = _BLOCK * PANEL + 16
 _DEPTH = 64  # The channels of a panel of filters that are transformed at a time.
+_CACHED_INPUTS = 1 << 16  # Tiles times channels. Above this, reading so few at a time is slow.
 _GRADIENT_TILES = 256  # The tiles that are summed before the filters' gradient is transformed back.
 # With fewer tiles or channels than these, the transforms cost more than they save.
 MIN_TILES = 16
@@ -97,10 +98,11 @@ def _convolve(
         _transform_inputs(
             len(tiles), min_rows(36 * depth), x, tiles, pad, step, inputs, spacing, tile
         )
-        filters = scratch("operand", 36 * (_DEPTH * PANEL + 16))
+        strip = _DEPTH if len(tiles) * depth <= _CACHED_INPUTS else depth
+        filters = scratch("operand", 36 * (strip * PANEL + 16))
         buffers = (filters, scratch("products", 36 * (len(rows) * PANEL + 16)), tile)
         operands: tuple[object, ...] = (inputs, spacing[0], rows, W, backward, depth, tiles, step)
-        _compute_panels(n_panels, 1, *operands, terms, y, *buffers)
+        _compute_panels(n_panels, 1, strip, *operands, terms, y, *buffers)
     else:
         filters, spacing = empty(n_panels, 36 * (depth * PANEL + 16)), _spacing(_BLOCK, x.shape[3])
         _transform_filters(n_panels, min_rows(filters.shape[1]), W, backward, depth, filters, tile)
@@ -234,6 +236,7 @@ def _compute_panels(
     start: int,
     stop: int,
     thread: int,
+    strip: int,
     inputs: Array,
     plane: int,
     rows: Array,
@@ -248,19 +251,19 @@ def _compute_panels(
     products: Array,
     tile: Array,
 ) -> None:
-    """Transforms panels of filters, and multiplies them with all transformed tiles."""
+    """Transforms panels of filters, `strip` channels at a time, and multiplies all tiles."""
     own, starts, partial = filters[thread], pointer(rows), pointer(tile[thread])
     a, b, c = pointer(inputs), pointer(own), pointer(products[thread])
-    filter_plane, out_plane = _DEPTH * PANEL + 16, len(rows) * PANEL + 16
+    filter_plane, out_plane = strip * PANEL + 16, len(rows) * PANEL + 16
     for panel in range(start, stop):
-        for first in range(0, depth, _DEPTH):
-            length = min(_DEPTH, depth - first)
+        for first in range(0, depth, strip):
+            length = min(strip, depth - first)
             channels = (first, first + length)
             transforms.transform_filters(
                 W, backward, panel, channels, own, filter_plane, tile[thread]
             )
             is_last = first + length == depth
-            ahead = (0, _DEPTH) if is_last else (first + _DEPTH, first + 2 * _DEPTH)
+            ahead = (0, strip) if is_last else (first + strip, first + 2 * strip)
             for position in range(36):
                 transforms.prefetch_filters(W, backward, panel + is_last, ahead, position)
                 along_a, along_b = (position * plane + first, 1), (position * filter_plane, PANEL)
