@@ -2,9 +2,9 @@
 
     python benchmarks/accuracy.py DATA [--recipes NAME ...] [--datasets NAME ...] [KEY=VALUE ...]
 
-DATA holds the folders bccd, aquarium, hit-uav and nuclei; docs/accuracy.md describes them.
-Each run has one thread and takes about an hour or less, or up to three for finetune_large.
-Repeat the command to resume where it stopped.
+DATA holds the folders bccd, aquarium, hit-uav, nuclei and coco-people; docs/accuracy.md describes
+them. Each run has one thread and takes under an hour, or more for finetune_large. Training never
+looks at `test`. Repeat the command to resume where it stopped.
 """
 
 import argparse
@@ -14,24 +14,30 @@ import subprocess
 import sys
 from pathlib import Path
 
-DATASETS = ("bccd", "aquarium", "hit-uav", "nuclei")
+from matplotlib.figure import Figure
+
+from chainer_det.runs.stored_run import read_log
+
+DATASETS = ("bccd", "aquarium", "hit-uav", "nuclei", "coco-people")
 PROGRAM = (sys.executable, "-m", "chainer_det")
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
-def data_settings(root: Path, scored: str) -> list[str]:
-    def node(split: str) -> str:
-        if root.name == "aquarium":
-            found = {"type": "YOLO", "data": root / "data.yaml", "split": split}
-        elif root.name == "nuclei":
-            annotations = root / f"{split}.json"
-            found = {"type": "COCO", "annotations": annotations, "images": root / "images"}
-        else:
-            found = {"type": "VOC", "root": root, "split": split}
-        return json.dumps(found, default=str)
+def node(root: Path, split: str) -> str:
+    """Returns a split's dataset, as a config writes it."""
+    if (root / "data.yaml").exists():
+        found = {"type": "YOLO", "data": root / "data.yaml", "split": split}
+    elif (root / "train.json").exists():
+        found = {"type": "COCO", "annotations": root / f"{split}.json", "images": root / "images"}
+    else:
+        found = {"type": "VOC", "root": root, "split": split}
+    return json.dumps(found, default=str)
 
-    trained = "trainval" if (root.name, scored) == ("bccd", "test") else "train"
-    settings = [f"data.train={node(trained)}", f"data.valid={node(scored)}"]
+
+def data_settings(root: Path, scored: str) -> list[str]:
+    if (root.name, scored) == ("bccd", "test"):
+        return [f"data.train={node(root, 'trainval')}", "data.valid=null"]
+    settings = [f"data.train={node(root, 'train')}", f"data.valid={node(root, 'val')}"]
     if root.name == "hit-uav":
         settings.append("data.rename={DontCare: null, OtherVehicle: Car}")
     return settings
@@ -61,17 +67,33 @@ def train(recipe: str, settings: list[str], out: Path) -> float:
     return seconds / 60
 
 
-def result_of(recipe: str, settings: list[str], out: Path) -> dict[str, float]:
+def result_of(recipe: str, settings: list[str], out: Path, scored: str) -> dict[str, float]:
+    """`scored` is the node of the dataset to score."""
     saved = out.with_name(f"{out.name}.json")
     if not saved.exists():
         minutes = train(recipe, settings, out)
-        printed = subprocess.check_output([*PROGRAM, "eval", str(out), "--json"], env=ONE_THREAD)
-        scores = json.loads(printed)
+        command = [*PROGRAM, "eval", str(out), f"data.valid={scored}", "--json"]
+        scores = json.loads(subprocess.check_output(command, env=ONE_THREAD))
         saved.write_text(json.dumps(scores | {"minutes": minutes, "settings": settings}))
     result = json.loads(saved.read_text())
     if result["settings"] != settings:
         raise SystemExit(f"{out} was trained with other settings: give another --out")
     return result
+
+
+def plot(runs: dict[str, tuple[Path, float]], file: Path) -> None:
+    """Draws the validation scores in each run's log. `runs` has its folder and its CPU minutes."""
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="CPU minutes", ylabel="AP on val")
+    for name, (out, minutes) in runs.items():
+        if scored := [entry for entry in read_log(out) if "validation/main/ap50" in entry]:
+            shares = [entry["elapsed_time"] / scored[-1]["elapsed_time"] for entry in scored]
+            scores = [entry["validation/main/map"] for entry in scored]
+            axes.plot([share * minutes for share in shares], scores, "o-", label=name)
+    axes.set(xlim=0, ylim=0)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(file)
 
 
 def main() -> None:
@@ -84,14 +106,19 @@ def main() -> None:
     parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=DATASETS)
     parser.add_argument("--split", choices=("val", "test"), default="val", help="the one to score")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
-    args = parser.parse_intermixed_args()
+    parser.add_argument("--plot", type=Path, help="a picture of AP against minutes")
+    args, runs = parser.parse_intermixed_args(), {}
     print("| Recipe | Data | AP50 | AP | CPU minutes |\n|---|---|---|---|---|")
     for recipe in args.recipes:
         for name in args.datasets:
-            settings = data_settings(args.data.absolute() / name, args.split) + args.overrides
-            result = result_of(recipe, settings, args.out / args.split / recipe / name)
+            root, out = args.data.absolute() / name, args.out / args.split / recipe / name
+            settings = data_settings(root, args.split) + args.overrides
+            result = result_of(recipe, settings, out, node(root, args.split))
             row = "| `{}` | {} | {ap50:.3f} | {ap:.3f} | {minutes:.0f} |"
             print(row.format(recipe, name, **result), flush=True)
+            runs[f"{recipe}, {name}"] = out, result["minutes"]
+    if args.plot:
+        plot(runs, args.plot)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,12 @@ Repeat the command to resume where it stopped.
 """
 
 import argparse
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accuracy import result_of
+from accuracy import data_settings, node, result_of
 
 import chainer_det
 from chainer_det.data import YOLO
@@ -28,19 +27,6 @@ TASKS = {
     "glue-tubes": ("keypoints", "keypoint"),
     "coco-people": ("keypoints", "keypoint"),
 }
-
-
-def data_settings(root: Path, scored: str) -> list[str]:
-    """The scored split stands as `valid`. The last weights do not depend on it."""
-
-    def node(split: str) -> str:
-        found = {"type": "YOLO", "data": root / "data.yaml", "split": split}
-        if not (root / "data.yaml").exists():
-            found = {"type": "COCO", "annotations": root / f"{split}.json"}
-            found["images"] = root / "images"
-        return json.dumps(found, default=str)
-
-    return [f"data.train={node('train')}", f"data.valid={node(scored)}"]
 
 
 def pairs(run: Path, dataset: YOLO, class_name: str) -> Iterator[tuple[Array, Array | None]]:
@@ -79,11 +65,11 @@ def row_for(name: str, args: argparse.Namespace) -> list[str]:
     root, (task, prefix), out = args.data.absolute() / name, TASKS[name], args.out / args.split
     settings = [*data_settings(root, args.split), f"stop=[{args.minutes},minute]"]
     settings += ["data.workers=0", *args.overrides]  # Then a minute is also a CPU minute.
-    run = out / f"{name}-{task}"
-    own: dict[str, Any] = result_of("finetune", [*settings, f"task={task}"], run)
+    run, scored = out / f"{name}-{task}", node(root, args.split)
+    own: dict[str, Any] = result_of("finetune", [*settings, f"task={task}"], run, scored)
     boxes, note = own, ""
     if name == "hit-uav-obb":
-        boxes = result_of("finetune", [*settings, "task=boxes"], out / f"{name}-boxes")
+        boxes = result_of("finetune", [*settings, "task=boxes"], out / f"{name}-boxes", scored)
         note = f"boxes are from task=boxes; {angle_error(run, root, args.split)}"
     elif name == "glue-tubes":
         note = right_way_round(run, root, args.split)
