@@ -47,9 +47,9 @@ def available_threads() -> int:
     return _budget.get() or 1
 
 
-def on_one_thread() -> contextlib.AbstractContextManager[None]:
-    """For a part of a `parallel_for`, which must not spread further."""
-    return _budget.set(None)
+def limited_to(n_threads: int | None) -> contextlib.AbstractContextManager[None]:
+    """For a thread that works for another. With None it spreads nothing and leaves BLAS alone."""
+    return _budget.set(n_threads)
 
 
 def serial_blas() -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import numba
 import numpy as np
@@ -23,8 +25,10 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from chainer_det.kernels.cpu.jit import Intrinsic, Pointer, inline, kernel, pointer
-from chainer_det.runtime.threads import available_threads, on_one_thread
+from chainer_det.runtime.threads import available_threads, limited_to
 from chainer_det.structures.boxes import Array
+
+T = TypeVar("T")
 
 MAX_THREADS = 256
 _PIECES_A_THREAD = 8
@@ -55,13 +59,33 @@ class Parallel:
 
     def __call__(self, n_items: int, least: int, *arguments: object, most: int = 0) -> None:
         """Covers `range(n_items)`. `least` items are worth a thread, and a piece has `most`."""
-        n_threads = max(min(available_threads(), n_items // least, MAX_THREADS), 1)
+        free = available_threads()
+        if _own.last_aside and not _own.last_aside.done():
+            free -= free // 2
+        n_threads = max(min(free, n_items // least, MAX_THREADS), 1)
         if most:
             n_pieces = -(-n_items // (most * n_threads)) * n_threads
         else:
             n_pieces = n_threads * min(n_items // (least * n_threads), _PIECES_A_THREAD)
         state = _own.pool.with_threads(n_threads)
         _run(state, self.post(state, arguments), n_items, max(n_pieces, 1), n_threads)
+
+
+def start_aside(work: Callable[[], T]) -> Callable[[], T]:
+    """Starts kernels on half the threads, and returns a function that waits for their result.
+
+    The caller's kernels get the other half meanwhile, so neither's Python leaves all cores idle.
+    """
+    if not (n_threads := available_threads() // 2):
+        result = work()
+        return lambda: result
+
+    def run() -> T:
+        with limited_to(n_threads):
+            return work()
+
+    _own.last_aside = future = _own.aside.submit(run)
+    return future.result
 
 
 def parallel_for(n_items: int, work: Callable[[int, int], object], min_items: int = 1) -> None:
@@ -76,7 +100,7 @@ def parallel_for(n_items: int, work: Callable[[int, int], object], min_items: in
 
     def task(_: int, start: int, stop: int, thread: int) -> None:
         try:
-            with on_one_thread():
+            with limited_to(None):
                 jobs[0](start, stop)
         except BaseException as error:
             errors.append(error)
@@ -124,7 +148,8 @@ class _OwnPool(threading.local):
     """Each thread that computes has its own workers, which end with it."""
 
     def __init__(self) -> None:
-        self.pool = _Pool()
+        self.pool, self.aside = _Pool(), ThreadPoolExecutor(1, "kernel")
+        self.last_aside: Future | None = None
 
 
 _own = _OwnPool()

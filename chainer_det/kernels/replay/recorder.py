@@ -30,7 +30,7 @@ from chainer_det.kernels.plug import (
     recording_functions,
 )
 from chainer_det.kernels.replay.model_state import is_built_in
-from chainer_det.kernels.replay.tape import Call, Pass, Slots, leaves, mapped
+from chainer_det.kernels.replay.tape import Call, Pass, Slots, leaves, mapped, waiting_last
 
 # The backward pass of these only applies other nodes, which are recorded in its place. That of any
 # other node may look at values, so a replay calls it.
@@ -64,13 +64,19 @@ class Recorder:
         self._calls, slots = [], tuple(map(self._new_slot, inputs))
         with recording.current.set(self), recording_functions(self._apply):
             outputs = function()
-        self.passes.append(Pass(slots, self._calls, self.slots(outputs)))
+        self.passes.append(Pass(slots, waiting_last(self._calls), self.slots(outputs)))
 
     def add_constant(self, array: NdArray) -> None:
         self.constants[self._new_slot(array)] = array
 
-    def add_call(self, function: Callable[..., Sequence], reads: Slots, results: Iterable) -> None:
-        self._calls.append(Call(function, reads, tuple(map(self._new_slot, results))))
+    def add_call(
+        self,
+        function: Callable[..., Sequence],
+        reads: Slots,
+        results: Iterable,
+        aside: bool = False,
+    ) -> None:
+        self._calls.append(Call(function, reads, tuple(map(self._new_slot, results)), aside))
 
     def slots(self, values: Iterable[object], user: object = "a result") -> Slots:
         return tuple(0 if value is None else self._slot(value, user) for value in values)

@@ -1,7 +1,10 @@
 """A list of calls on numbered values, and nested containers of such values."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from chainer_det.kernels.cpu.pool import start_aside
 
 Slots = tuple[int, ...]  # Places in a list of values.
 
@@ -10,6 +13,7 @@ class Call(NamedTuple):
     function: Callable[..., Sequence[object]]
     reads: Slots
     writes: Slots
+    aside: bool = False  # See `computed`.
     frees: Slots = ()
 
 
@@ -24,12 +28,32 @@ class Pass(NamedTuple):
         """`values` starts with the constants, and keeps what a later pass needs."""
         for slot, value in zip(self.inputs, inputs, strict=True):
             values[slot] = value
-        for function, reads, writes, frees in self.calls:
-            for slot, value in zip(writes, function(*[values[slot] for slot in reads])):
-                values[slot] = value
+        pending: dict[int, Callable[[], Sequence[object]]] = {}
+
+        def read(slots: Slots) -> list[Any]:
+            for slot in pending.keys() & slots if pending else ():
+                (values[slot],) = pending.pop(slot)()
+            return [values[slot] for slot in slots]
+
+        for function, reads, writes, aside, frees in self.calls:
+            if aside:
+                pending[writes[0]] = start_aside(functools.partial(function, *read(reads)))
+            else:
+                for slot, value in zip(writes, function(*read(reads))):
+                    values[slot] = value
             for slot in frees:
                 values[slot] = None
-        return [values[slot] for slot in self.outputs]
+        return read(self.outputs)
+
+
+def waiting_last(calls: Sequence[Call]) -> list[Call]:
+    """Moves the calls that depend on one made aside to the end, so that no other waits for it."""
+    first, last, late = [], [], set[int]()
+    for call in calls:
+        waits = not late.isdisjoint(call.reads)
+        (last if waits else first).append(call)
+        late.update(call.writes if waits or call.aside else ())
+    return first + last
 
 
 def free_early(passes: Sequence[Pass]) -> None:

@@ -70,8 +70,11 @@ def convolution_2d_weight_gradient(node: Convolution2DGradW, x: Array, gy: Array
     if not supported(x, gy):
         return NotImplemented
     window = window_of(node, node.W_shape[2:])
-    gW = computed(lambda x, gy: convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), window), x, gy)
-    return (gW.astype(node.W_dtype, copy=False),)
+
+    def run(x: Array, gy: Array) -> Array:
+        return convolution.weight_gradient(to_nhwc(x), to_nhwc(gy), window)
+
+    return (computed(run, x, gy, aside=True).astype(node.W_dtype, copy=False),)
 
 
 @_float16_in_float32
