@@ -1,6 +1,5 @@
 """The classes of whole images: from a folder for each, from boxes, or from a user's labels."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack, cast
@@ -10,14 +9,13 @@ import numpy as np
 from chainer_det.config.kinds import InputPath
 from chainer_det.data.annotated import AnnotatedImages, Options
 from chainer_det.data.annotations import AnnotationList
-from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.data.dataset import Dataset, DetectionDataset, PairDataset
 from chainer_det.data.formats.parsing.finding_files import files_under, require_folder
 from chainer_det.data.images import SUFFIXES, to_pixels
 from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.instances import Instances
-from chainer_det.structures.samples import Record, Sample
+from chainer_det.structures.samples import Sample
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
@@ -51,30 +49,15 @@ class ClassFolders(AnnotatedImages):
         super().__init__(annotations, **options)
 
 
-class LabelledImages(DetectionDataset):
-    """Lets a user's dataset of `(img, label)` be counted and scored as ours are."""
+class LabelledImages(PairDataset):
+    """Wraps a user's dataset of `(img, label)`."""
 
     def __init__(self, dataset: Dataset, label_names: Sequence[str], multi_label: bool) -> None:
-        self._dataset, self._multi_label = dataset, multi_label
-        self.label_names = tuple(label_names)
-        # A batch's images and labels are asked for one after the other, and must belong together.
-        self._example = functools.lru_cache(maxsize=8)(self._read)
+        super().__init__(dataset)
+        self.label_names, self._multi_label = tuple(label_names), multi_label
 
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def record(self, i: int) -> Record:
-        return Record.of(None, i, self.sample(i).size, Instances.empty())
-
-    def pixels(self, i: int) -> Array:
-        return self.sample(i).image
-
-    def sample(self, i: int) -> Sample:
-        return self._example(i)
-
-    def _read(self, i: int) -> Sample:
-        where = f"{type(self._dataset).__name__}[{i}]"
-        return as_sample(self._dataset[i], len(self.label_names), self._multi_label, where)
+    def _convert(self, i: int, example: object) -> Sample:
+        return as_sample(example, len(self.label_names), self._multi_label, self._where(i))
 
 
 def image_labels(dataset: DetectionDataset, i: int) -> Array:

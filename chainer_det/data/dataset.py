@@ -1,6 +1,7 @@
 """What every detection dataset offers."""
 
 import abc
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -26,7 +27,7 @@ class Dataset(Protocol):
 
 def usable_in(record: Record) -> Instances:
     """Returns the objects that are neither difficult nor crowds."""
-    return record.instances.without(*SCORING_FIELDS)[~(record.difficult | record.crowd)]
+    return record.instances.without(*SCORING_FIELDS)[record.is_scored]
 
 
 class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
@@ -103,3 +104,33 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
     def verify(self) -> list[Problem]:
         """Check the image files. Returns all that was mended or passed over in this dataset."""
         return []
+
+
+class PairDataset(DetectionDataset):
+    """Lets a user's dataset of pairs without boxes be counted and scored as ours are."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        # A batch's images and labels are asked for one after the other, and must belong together.
+        self._cached = functools.lru_cache(maxsize=8)(lambda i: self._convert(i, dataset[i]))
+
+    @abc.abstractmethod
+    def _convert(self, i: int, example: Any) -> Sample: ...
+
+    def _where(self, i: int) -> str:
+        return f"{type(self._dataset).__name__}[{i}]"
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def sample(self, i: int) -> Sample:
+        return self._cached(i)
+
+    def record(self, i: int) -> Record:
+        return Record.of(None, i, self.sample(i).size, Instances.empty())
+
+    def pixels(self, i: int) -> Array:
+        return self.sample(i).image
+
+    def mask(self, i: int) -> Array | None:
+        return self.sample(i).class_mask

@@ -13,9 +13,8 @@ import numpy as np
 
 from chainer_det.config.kinds import Natural, Range
 from chainer_det.data import likeness
-from chainer_det.data.dataset import DetectionDataset
 from chainer_det.data.seen import Role
-from chainer_det.data.views import Subset
+from chainer_det.data.views import Joined
 
 MAX_GAP = 30  # Frames. A shorter clip leaves out a twentieth of its length.
 
@@ -27,7 +26,7 @@ class Pool:
     names: Sequence[str]
     prints: np.ndarray
     classes: Sequence[frozenset[int]]
-    dataset: DetectionDataset | None = None
+    dataset: Joined | None = None
 
     @cached_property
     def clips(self) -> list[np.ndarray]:
@@ -53,9 +52,7 @@ class Pool:
     def only(self, images: np.ndarray) -> "Pool":
         chosen = images.tolist()
         names, classes = [self.names[i] for i in chosen], [self.classes[i] for i in chosen]
-        return Pool(
-            names, self.prints[images], classes, self.dataset and Subset(self.dataset, images)
-        )
+        return Pool(names, self.prints[images], classes, self.dataset and self.dataset.only(images))
 
     def count_classes(self, images: np.ndarray) -> Counter[int]:
         return Counter(label for i in images.tolist() for label in self.classes[i])

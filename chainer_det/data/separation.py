@@ -9,12 +9,12 @@ import chainer
 import numpy as np
 
 from chainer_det.data import fingerprints
-from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.data.dataset import Dataset
 from chainer_det.data.holdout import Holdout, Pool
 from chainer_det.data.likeness import copies_of
 from chainer_det.data.seen import Role, SeenImages
 from chainer_det.data.validation.problems import N_EXAMPLES, Problem
-from chainer_det.data.views import Subset
+from chainer_det.data.views import Joined
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.streams import seed_host_generators, stream
@@ -52,7 +52,8 @@ class Separation:
 
 
 def pool_of(dataset: Dataset) -> Pool:
-    if isinstance(dataset, DetectionDataset):
+    """Returns the images of a split with their fingerprints. A user's examples are all read."""
+    if isinstance(dataset, Joined):
         names = [dataset.record(i).name for i in range(len(dataset))]
         classes = [frozenset(dataset.usable_boxes(i)[1].tolist()) for i in range(len(dataset))]
         return Pool(names, dataset.fingerprints(), classes, dataset)
@@ -69,8 +70,8 @@ def pool_of(dataset: Dataset) -> Pool:
 def take(dataset: Dataset, positions: np.ndarray) -> Dataset:
     if len(positions) == len(dataset):
         return dataset
-    if isinstance(dataset, DetectionDataset):
-        return Subset(dataset, positions)
+    if isinstance(dataset, Joined):
+        return dataset.only(positions)
     order = np.concatenate([positions, np.setdiff1d(np.arange(len(dataset)), positions)])
     return chainer.datasets.SubDataset(dataset, 0, len(positions), order)
 

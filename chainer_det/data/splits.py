@@ -16,7 +16,7 @@ from chainer_det.data.seen import SeenImages
 from chainer_det.data.separation import Guard, Separation, pool_of, separate, take
 from chainer_det.data.user_dataset import UserDataset, yields_boxes
 from chainer_det.data.validation.problems import N_EXAMPLES, OWN_KEY, Problem, Problems
-from chainer_det.data.views import Joined, WithUniqueIds, fields_of_all, renamed
+from chainer_det.data.views import Joined, fields_of_all, renamed
 from chainer_det.errors import UserError, suggest
 from chainer_det.runtime.world import Alone, Communicator, on_main
 
@@ -81,8 +81,8 @@ def combine(
     _separate(splits, given, holdouts, guard or Guard(), comm or Alone())
     for name, dataset in splits.datasets.items():
         is_joined = len(given["train" if name in holdouts else name]) > 1
-        if is_joined and isinstance(dataset, DetectionDataset):
-            splits.datasets[name] = WithUniqueIds(dataset)
+        if is_joined and isinstance(dataset, Joined):
+            dataset.make_ids_unique()
     return splits
 
 
@@ -91,7 +91,7 @@ def absent_classes(dataset: Dataset) -> list[str]:
     if not isinstance(dataset, DetectionDataset):
         return []
     records = map(dataset.record, range(len(dataset)))
-    labels = {label for r in records for label in r.label[~(r.difficult | r.crowd)].tolist()}
+    labels = {label for r in records for label in r.label[r.is_scored].tolist()}
     return [name for label, name in enumerate(dataset.label_names) if label not in labels]
 
 
@@ -112,7 +112,7 @@ def _separate(
     """Cut the Holdouts from `train`, and leave out what must not be scored or trained on."""
 
     def pool(name: str) -> Pool | None:
-        if isinstance(dataset := splits.datasets[name], DetectionDataset):
+        if isinstance(dataset := splits.datasets[name], Joined):
             return pool_of(dataset)
         if all(isinstance(part, DetectionDataset) for part in given[name]):  # Under `as_is`.
             parts = cast(Sequence[DetectionDataset], given[name])

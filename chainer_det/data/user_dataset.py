@@ -1,7 +1,6 @@
 """Lets a ChainerCV-style dataset of the user's stand wherever ours do."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +15,8 @@ from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.streams import seed_host_generators, stream
 from chainer_det.structures.boxes import clip_boxes
-from chainer_det.structures.samples import Record, Sample
+from chainer_det.structures.instances import Instances
+from chainer_det.structures.samples import SCORING_FIELDS, Record, Sample
 
 _Example = tuple[np.ndarray, Record, np.ndarray | None]  # Pixels, annotations and mask.
 
@@ -106,26 +106,21 @@ class UserDataset(DetectionDataset):
         problems.add(CLIPPED, [where], int((has_area & (clipped != bbox).any(axis=1)).sum()))
         problems.add(EMPTY, [where], int((~has_area).sum()))
 
-        record = Record.of_plain_boxes(i, size, clipped, label)
         keys = getattr(self._dataset, "keys", None)
         names = keys[3:] if isinstance(keys, tuple) else ("difficult",)
-        fields = {"difficult": record.difficult, "crowd": record.crowd, "area": record.area}
-        mask = None
+        fields, mask = {}, None
         for position, item in enumerate(example[3:]):
             if position == 0 and self.has_masks:
                 mask = None if item is None else checked_mask(item, size, len(self.mask_names))
                 continue
             name = names[position].replace("crowded", "crowd") if position < len(names) else ""
-            values = np.asarray(item if name in fields else None)
+            values = np.asarray(item if name in SCORING_FIELDS else None)
             if values.shape == label.shape and (name == "area" or values.dtype == bool):
                 fields[name] = values
-            elif name not in fields or values.size:
+            elif name not in SCORING_FIELDS or values.size:
                 problems.add(
                     f"examples whose item {position + 4} is dropped; only (img, bbox, label) "
                     "reach the train chain, unless you set `data.as_is: true`",
                     [where],
                 )
-        record = replace(
-            record, difficult=fields["difficult"], crowd=fields["crowd"], area=fields["area"]
-        )
-        return pixels, record.only(has_area), mask
+        return pixels, Record.of(None, i, size, Instances(clipped, label, **fields)[has_area]), mask

@@ -1,10 +1,12 @@
-"""Datasets made of other datasets."""
+"""Joins datasets into one with a common list of classes, and selects images from it."""
 
 import bisect
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +20,7 @@ DROPPED = -1
 
 
 class Joined(DetectionDataset):
-    """Datasets one after another, with their classes matched by name to `label_names`.
+    """Puts datasets one after another, and matches their classes by name to `label_names`.
 
     `rename` applies first. Boxes of other classes are left out. All objects get `fields`, which
     are by default those of any part.
@@ -37,6 +39,8 @@ class Joined(DetectionDataset):
         self.label_names = tuple(label_names)
         self._parts, self.has_masks = parts, any(part.has_masks for part in parts)
         self._starts = [0, *itertools.accumulate(map(len, parts))]
+        self._selected = np.arange(self._starts[-1])  # Positions among all images of the parts.
+        self._new_ids: dict[int, str] = {}  # By such a position.
         positions = {key(name): label for label, name in enumerate(label_names)}
         self._labels = []
         ids: dict[str, int | str] = {}
@@ -51,11 +55,29 @@ class Joined(DetectionDataset):
         self.category_ids = ids if len(set(ids.values())) == len(ids) else {}
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self._selected)
+
+    def only(self, indices: Array) -> Self:
+        """Returns a dataset of these images alone."""
+        subset = copy.copy(self)
+        subset._selected = self._selected[indices]
+        return subset
+
+    def make_ids_unique(self) -> None:
+        """Joined files may each have an image `7`. The later ones become `7#2`, `7#3` and so on."""
+        counts: Counter[str] = Counter()
+        new_ids = {}
+        for i, position in enumerate(self._selected.tolist()):
+            counts[id := str(self.record(i).id)] += 1
+            if counts[id] > 1:
+                new_ids[position] = f"{id}#{counts[id]}"
+        self._new_ids = new_ids
 
     def record(self, i: int) -> Record:
         part, labels, index = self._find(i)
         record = part.record(index)
+        if new_id := self._new_ids.get(int(self._selected[i])):
+            record = replace(record, id=new_id)
         if not self.fields and (labels[record.label] == record.label).all():
             return record
         return record.with_instances(self._adopted(record.instances, labels))
@@ -80,14 +102,14 @@ class Joined(DetectionDataset):
         return self._with_mask(sample)
 
     def dropped_classes(self) -> Iterator[str]:
-        """Yield the class of each box that is left out."""
+        """Yields the class of each box that is left out of the parts."""
         for part, labels in zip(self._parts, self._labels):
             for i in range(len(part)) if DROPPED in labels else ():
                 label = part.record(i).label
                 yield from (part.label_names[n] for n in label[labels[label] == DROPPED])
 
     def fingerprints(self) -> Array:
-        return np.concatenate([part.fingerprints() for part in self._parts])
+        return np.concatenate([part.fingerprints() for part in self._parts])[self._selected]
 
     def _adopted(self, instances: Instances, labels: Array) -> Instances:
         """Gives a part's objects our labels and fields. `labels` has each old label's new one."""
@@ -98,54 +120,10 @@ class Joined(DetectionDataset):
         return instances if is_kept.all() else instances[is_kept]
 
     def _find(self, i: int) -> tuple[DetectionDataset, Array, int]:
-        i = range(len(self))[i]
+        """Returns the part that has image `i`, that part's new labels, and its own index."""
+        i = int(self._selected[i])
         number = bisect.bisect_right(self._starts, i) - 1
         return self._parts[number], self._labels[number], i - self._starts[number]
-
-
-class Subset(DetectionDataset):
-    def __init__(self, whole: DetectionDataset, indices: Array) -> None:
-        self._whole, self._indices = whole, indices
-        self.label_names, self.category_ids = whole.label_names, whole.category_ids
-        self.has_masks = whole.has_masks
-        self.fields, self.available_fields = whole.fields, whole.available_fields
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def record(self, i: int) -> Record:
-        return self._whole.record(int(self._indices[i]))
-
-    def pixels(self, i: int) -> Array:
-        return self._whole.pixels(int(self._indices[i]))
-
-    def usable_instances(self, i: int) -> Instances:
-        return self._whole.usable_instances(int(self._indices[i]))
-
-    def mask(self, i: int) -> Array | None:
-        return self._whole.mask(int(self._indices[i]))
-
-    def sample(self, i: int) -> Sample:
-        return self._whole.sample(int(self._indices[i]))
-
-    def fingerprints(self) -> Array:
-        return self._whole.fingerprints()[self._indices]
-
-
-class WithUniqueIds(Subset):
-    """Joined files may each have an image `7`. The later ones become `7#2`, `7#3` and so on."""
-
-    def __init__(self, whole: DetectionDataset) -> None:
-        super().__init__(whole, np.arange(len(whole)))
-        self._ids: list[int | str] = []
-        counts: Counter[str] = Counter()
-        for i in range(len(whole)):
-            id = whole.record(i).id
-            counts[str(id)] += 1
-            self._ids.append(id if counts[str(id)] == 1 else f"{id}#{counts[str(id)]}")
-
-    def record(self, i: int) -> Record:
-        return replace(super().record(i), id=self._ids[i])
 
 
 def renamed(
@@ -162,7 +140,7 @@ def fields_of_all(datasets: Iterable[DetectionDataset]) -> dict[str, Column]:
 
 
 def relabelled(mask: Array | None, labels: Array) -> Array | None:
-    """`labels` has each old label's new one. A class that is dropped becomes background."""
+    """Gives a class mask the new `labels`. A class that is dropped becomes background."""
     if mask is None:
         return None
     return np.array([0, *(labels + 1), VOID], mask.dtype)[mask]

@@ -68,7 +68,7 @@ class Analysis:
         self._label = self._found.label
         self._score = np.concatenate([found.score for found in detections])
         self._crowd = np.concatenate([truth.crowd for truth in truths])
-        self._scored = np.concatenate([is_scored(truth) for truth in truths])
+        self._scored = np.concatenate([truth.is_scored for truth in truths])
         # Where each image's boxes and detections begin.
         self._true_starts = np.searchsorted(self._true.image, np.arange(len(truths) + 1))
         self._starts = np.searchsorted(self._found.image, np.arange(len(truths) + 1))
@@ -203,7 +203,3 @@ def _by_image(rows: Array, images: Array) -> Iterator[tuple[int, Array]]:
     order = np.argsort(images, kind="stable")
     distinct, starts = np.unique(images[order], return_index=True)
     return zip(distinct.tolist(), np.split(rows[order], starts[1:]))
-
-
-def is_scored(truth: Record) -> Array:
-    return ~(truth.difficult | truth.crowd)

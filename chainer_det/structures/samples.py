@@ -49,14 +49,16 @@ class Record:
         return Instances(self.bbox, self.label, **scoring, **self.fields)
 
     @property
+    def is_scored(self) -> Array:
+        """Marks the objects that are neither difficult nor crowds."""
+        return ~(self.difficult | self.crowd)
+
+    @property
     def name(self) -> str:
         return self.file or f"image {self.id}"
 
     def with_instances(self, instances: Instances) -> Self:
         return self.of(self.file, self.id, self.size, instances)
-
-    def only(self, keep: Array) -> Self:
-        return self.with_instances(self.instances[keep])
 
 
 @dataclass(frozen=True)

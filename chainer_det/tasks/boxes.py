@@ -10,7 +10,7 @@ from PIL.Image import Image
 
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.drawing.boxes import draw_boxes
-from chainer_det.metrics.analysis import Analysis, Suspect, is_scored
+from chainer_det.metrics.analysis import Analysis, Suspect
 from chainer_det.metrics.coco import SIZE_LIMITS, CocoScores, coco_scores
 from chainer_det.metrics.voc import mean_of_known, voc_average_precision
 from chainer_det.runtime.progress import progress
@@ -180,7 +180,7 @@ class BoxResults(Results):
 
     def scores(self) -> Scores:
         voc_ap, coco, classes = self.voc_ap(), self.coco, {}
-        scored = Instances.concat([Instances(t.bbox, t.label)[is_scored(t)] for t in self.truths])
+        scored = Instances.concat([Instances(t.bbox, t.label)[t.is_scored] for t in self.truths])
         sides = np.sqrt(box_areas(scored.bbox))
         for i, name in enumerate(self._names):
             own_sides = sides[scored.label == i]
@@ -194,7 +194,7 @@ class BoxResults(Results):
                 threshold=float(self.threshold.of(np.array(i))),
                 box_side=np.median(own_sides) if len(own_sides) else np.nan,
             )
-        areas = np.concatenate([truth.area[is_scored(truth)] for truth in self.truths])
+        areas = np.concatenate([truth.area[truth.is_scored] for truth in self.truths])
         return {
             **numbers(map=mean_of_known(voc_ap), **coco.summary, **coco.unlimited),
             "best_f1": self.best_f1,

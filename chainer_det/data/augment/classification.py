@@ -3,17 +3,13 @@
 import math
 from typing import cast
 
-import cv2
 import numpy as np
 
 from chainer_det.config.kinds import Positive
 from chainer_det.data.augment.geometry import Scale
-from chainer_det.data.augment.mixing import Draw, MixUp
 from chainer_det.data.augment.scene import Augmentation, Example, Scene
 from chainer_det.data.images import to_chw
 from chainer_det.structures.boxes import Array
-from chainer_det.structures.instances import Instances
-from chainer_det.structures.samples import Sample
 
 _MAX_TRIALS = 10
 
@@ -59,19 +55,6 @@ class RandomResizedCrop(Augmentation):
                 return scene.crop(top, left, top + size[0], left + size[1])
         ratio = float(np.clip(width / height, *self.ratios))
         crop_centre(scene, min(height, width / ratio), min(width, height * ratio))
-
-
-class LabelMixUp(MixUp):
-    """Stands for `MixUp` in a classifier's pipeline, and weighs the labels as the images."""
-
-    def mix(self, scene: Scene, draw: Draw, rng: np.random.Generator) -> None:
-        other, weight = draw(), rng.beta(self.alpha, self.alpha)
-        own, theirs = scene.render(scene.size), other.render(scene.size)
-        assert own.image_labels is not None and theirs.image_labels is not None
-        blend = cv2.addWeighted(own.image, weight, theirs.image, 1 - weight, 0)
-        labels = weight * own.image_labels + (1 - weight) * theirs.image_labels
-        objects = Instances.concat([own.instances, theirs.instances])
-        scene.replace_with(Sample(blend, objects, image_labels=labels))
 
 
 def crop_centre(scene: Scene, height: float, width: float) -> None:

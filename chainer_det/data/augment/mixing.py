@@ -37,7 +37,10 @@ class MixUp(Mixing):
         weight = rng.beta(self.alpha, self.alpha)
         blend = cv2.addWeighted(own.image, weight, other.image, 1 - weight, 0)
         instances = Instances.concat([own.instances, other.instances])
-        scene.replace_with(Sample(blend, instances, _blended_mask(own, other)))
+        labels = None
+        if own.image_labels is not None and other.image_labels is not None:
+            labels = weight * own.image_labels + (1 - weight) * other.image_labels
+        scene.replace_with(Sample(blend, instances, _blended_mask(own, other), labels))
 
 
 class Mosaic(Mixing):

@@ -1,15 +1,14 @@
 """Lets a ChainerCV-style dataset of `(img, label_map)` be scored as ours are."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chainer_det.data.dataset import Dataset, DetectionDataset
+from chainer_det.data.dataset import Dataset, DetectionDataset, PairDataset
 from chainer_det.errors import UserError
 from chainer_det.structures.boxes import Array, Size
-from chainer_det.structures.samples import VOID, Record
+from chainer_det.structures.samples import VOID, Sample
 
 _N_UNNAMED = 255  # Classes of a dataset that names none. A value of 255 is usually meant as void.
 
@@ -38,46 +37,32 @@ def checked_mask(values: ArrayLike, size: Size, n_values: int) -> Array:
     return mask.astype(np.int16)
 
 
-class LabelMaps(DetectionDataset):
-    """`names` has one for each value of the maps, from 0. There are no boxes."""
+class LabelMaps(PairDataset):
+    """Wraps a user's dataset of `(img, label_map)`. `names` name the values of the maps, from 0."""
 
     has_masks = True
 
     def __init__(self, dataset: Dataset, names: Sequence[str]) -> None:
-        self._dataset = dataset
+        super().__init__(dataset)
         self._names = tuple(map(str, names or range(_N_UNNAMED)))
         self.label_names = self._names[1:]
-        # A batch's images and maps are asked for one after the other, and must belong together.
-        self._example = functools.lru_cache(maxsize=8)(self._read)
-
-    def __len__(self) -> int:
-        return len(self._dataset)
 
     @property
     def mask_names(self) -> tuple[str, ...]:
         return self._names
 
-    def record(self, i: int) -> Record:
-        bbox, label = np.zeros((0, 4), np.float32), np.zeros(0, np.int32)
-        return Record.of_plain_boxes(i, self._example(i)[1].shape, bbox, label)
-
-    def pixels(self, i: int) -> Array:
-        """Keeps the dataset's own values and channels, on which the user's model was trained."""
-        return self._example(i)[0].transpose(1, 2, 0)
-
-    def mask(self, i: int) -> Array:
-        return self._example(i)[1]
-
-    def _read(self, i: int) -> tuple[Array, Array]:
-        img, label_map = self._dataset[i]
+    def _convert(self, i: int, example: tuple[Array, Array]) -> Sample:
+        """Keeps the image's own values and channels, on which the user's model was trained."""
+        img, label_map = example
         try:
-            return img, checked_mask(label_map, img.shape[1:], len(self._names))
+            mask = checked_mask(label_map, img.shape[1:], len(self._names))
         except UserError as error:
-            raise UserError(f"{type(self._dataset).__name__}[{i}]: {error}") from None
+            raise UserError(f"{self._where(i)}: {error}") from None
+        return Sample(img.transpose(1, 2, 0), class_mask=mask)
 
 
 def with_masks(dataset: Dataset, names: Sequence[str] = ()) -> DetectionDataset | None:
-    """`dataset` as one whose masks can be scored, or None if it has none.
+    """Returns `dataset` as one whose masks can be scored, or None if it has none.
 
     `names` are the run's classes. For `(img, label_map)` examples, they name the values from 0.
     """

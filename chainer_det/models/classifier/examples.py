@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chainer_det.data.augment.classification import LabelledScene, LabelMixUp
+from chainer_det.data.augment.classification import LabelledScene
 from chainer_det.data.augment.mixing import Mixing, MixUp
 from chainer_det.data.augment.scene import Scene
 from chainer_det.data.classification import as_sample, labelled_sample
@@ -37,13 +37,11 @@ class LabelPipeline(Pipeline):
     def __init__(
         self, dataset: Dataset, augment: Sequence[Transform | Until], encoder: LabelEncoder
     ) -> None:
-        steps = [
-            Until(_for_labels(step.step), step.end)
-            if isinstance(step, Until)
-            else _for_labels(step)
-            for step in augment
-        ]
-        super().__init__(dataset, steps, encoder)
+        for step in (own.step if isinstance(own, Until) else own for own in augment):
+            if isinstance(step, Mixing) and not isinstance(step, MixUp):
+                name = type(step).__name__
+                raise UserError(f"data.augment: {name} cannot mix a classifier's labels")
+        super().__init__(dataset, augment, encoder)
         self._model = encoder.model
 
     def _through(
@@ -60,11 +58,3 @@ class LabelPipeline(Pipeline):
         if not isinstance(self.dataset, DetectionDataset):
             return self.dataset[index]
         return LabelledScene(labelled_sample(self.dataset, index), iteration)
-
-
-def _for_labels(step: Transform) -> Transform:
-    if isinstance(step, MixUp):
-        return LabelMixUp(step.alpha, step.probability)
-    if isinstance(step, Mixing):
-        raise UserError(f"data.augment: {type(step).__name__} cannot mix a classifier's labels")
-    return step
