@@ -14,8 +14,8 @@ from chainer_det.data.fields import FieldList, FieldName, corners_around
 from chainer_det.data.fingerprints import of_files
 from chainer_det.data.formats.parsing.finding_files import read_lines
 from chainer_det.data.images import Alpha, Exif, ImageRule, checksum, read_pixels
-from chainer_det.data.masks.label_images import MaskClasses
-from chainer_det.data.masks.reading import Masks, MasksFromImages, MasksFromOutlines, check_outlines
+from chainer_det.data.masks.label_images import MaskClasses, MasksFromImages
+from chainer_det.data.masks.reading import Masks, MasksFromOutlines, check_outlines
 from chainer_det.data.names import ClassKey, merge_spellings, name_key
 from chainer_det.data.pixel_range import PixelRange, choose_range
 from chainer_det.data.validation.cleaning import Inverted, Repeated, clean, with_fields_in_pixels

@@ -1,4 +1,4 @@
-"""Masks from a folder of label images, whose pixel values or colours stand for classes."""
+"""Reads class masks from a folder of label images, whose pixel values or colours stand for classes."""
 
 import math
 import os
@@ -19,6 +19,7 @@ from chainer_det.data.formats.parsing.finding_files import (
     require_folder,
 )
 from chainer_det.data.images import checksum, opened
+from chainer_det.data.masks.reading import Masks
 from chainer_det.data.names import name_key
 from chainer_det.data.validation.problems import setting
 from chainer_det.errors import UserError, listing
@@ -30,19 +31,21 @@ MaskClasses = Sequence[str | None] | Mapping[int | str, str | None]
 
 VOC_FOLDER = "SegmentationClass"
 VOID_VALUE, VOID_COLOUR = 255, 0xE0E0C0  # VOC's.
+OTHER_CLASSES = "masks that show none of their image's boxed classes; is `mask_classes` right?"
 _N_COMPARED = 200  # Masks that are laid over their boxes, to advise on their classes.
 
 
-class LabelImages:
-    """An image's mask has its name, with any suffix. An image may have none.
+class MasksFromImages(Masks):
+    """Reads each image's mask from the file of the same name, with any suffix, if there is one.
 
     Classes that only the masks have are added to `annotations`.
     """
 
     def __init__(
-        self, folder: str | Path, annotations: Annotations, classes: MaskClasses | None
+        self, annotations: Annotations, folder: str | Path, classes: MaskClasses | None
     ) -> None:
-        self.folder, self._annotations = require_folder(folder), annotations
+        super().__init__(annotations)
+        self.folder = require_folder(folder)
         self._files = matching_files(ImageFolder(self.folder), annotations)
         self._checksums: dict[int, int] = {}  # From each mask's first reading, in the check.
         if not any(self._files):
@@ -55,14 +58,14 @@ class LabelImages:
         if not classes:
             raise UserError(
                 f"{self.folder}: nothing says which class each value of these masks stands for. "
-                + self.advice()
+                + self._advice()
             )
         by_value = _as_table(classes)
         self._knows_colours = bool(by_colour)
         self._by_value = _mask_values({0: "", VOID_VALUE: None} | by_value, annotations)
         self._by_colour = _mask_values({0: "", VOID_COLOUR: None} | by_colour, annotations)
 
-    def mask(self, image: int, size: Size) -> Array | None:
+    def read(self, image: int) -> Array | None:
         if not self._files[image]:
             return None
         file = os.fsdecode(self._files[image])
@@ -72,11 +75,7 @@ class LabelImages:
                 f"{file} has changed since the data was checked. Start again, or resume the run, "
                 "to read the data as it is now."
             )
-        if values.shape != size:
-            raise UserError(
-                f"{file}: the mask is {values.shape[1]}x{values.shape[0]}, "
-                f"but its image is {size[1]}x{size[0]}"
-            )
+        require_size(file, values, self._table.size(image))
         table = self._by_colour if is_colour else self._by_value
         keys = np.array(sorted(table))
         places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
@@ -90,15 +89,26 @@ class LabelImages:
             )
         return np.array([table[key] for key in keys], np.int16)[places]
 
-    def advice(self) -> str:
+    def _inspect(self, image: int) -> tuple[bool, bool]:
+        if (mask := self.read(image)) is None:
+            return False, False
+        boxed = self._table.label[self._rows(image)]
+        if len(boxed) and not np.isin(mask, boxed + 1).any():
+            self._table.problems.add(OTHER_CLASSES, [self._table.file(image)])
+        return True, bool(mask.max() > 0)
+
+    def _why_empty(self) -> str:
+        return f"{self.folder}: the masks hold only background (0) and void (255). {self._advice()}"
+
+    def _advice(self) -> str:
         """Proposes `mask_classes`: each value gets the class whose boxes fit its pixels best."""
-        table = self._annotations
+        table = self._table
         images = [image for image, file in enumerate(self._files) if file]
         pixels, boxed, shared = Counter[int](), Counter[int](), Counter[tuple[int, int]]()
         for image in images[:: math.ceil(len(images) / _N_COMPARED)]:
             values = _read(os.fsdecode(self._files[image]), knows_colours=False)[0].astype(int)
             pixels.update(_counts(values))
-            rows = slice(*np.searchsorted(table.image, [image, image + 1]))
+            rows = self._rows(image)
             for label in set(table.label[rows].tolist()):
                 inside = np.zeros(values.shape, bool)
                 for box in np.rint(table.bbox[rows][table.label[rows] == label]).astype(int):
@@ -120,7 +130,7 @@ def _counts(values: Array) -> dict[int, int]:
 
 
 def matching_files(folder: ImageFolder, annotations: Annotations) -> Array:
-    """Returns each image's mask, or an empty name."""
+    """Returns the path of each image's mask, which is empty if it has none."""
     images = [annotations.file(i) for i in range(len(annotations.files))]
     root, files = os.path.commonpath(list(map(os.path.dirname, images))), []
     owners: dict[str, str] = {}
@@ -201,19 +211,33 @@ def _mask_values(names: Mapping[int, str | None], annotations: Annotations) -> d
     return values
 
 
-def _read(file: str, knows_colours: bool) -> tuple[Array, bool]:
+def read_label_image(file: str, expand_palette: bool = False) -> tuple[Array, bool]:
     """Returns the values, or else the colours as 0xRRGGBB, and whether they are colours."""
     with opened(file) as image:
         if image.format == "JPEG":
             raise UserError(f"{file}: JPEG changes values, so a mask must be a PNG or a TIFF")
-        if len(image.getbands()) == 1 and not (knows_colours and image.mode == "P"):
+        if len(image.getbands()) == 1 and not (expand_palette and image.mode == "P"):
             return np.asarray(image).astype(np.float32 if image.mode == "F" else np.int32), False
         red, green, blue = np.asarray(image.convert("RGB"), np.int32).transpose(2, 0, 1)
-    if knows_colours:
-        return red << 16 | green << 8 | blue, True
-    if (red != green).any() or (red != blue).any():
+    return red << 16 | green << 8 | blue, True
+
+
+def require_size(file: str, mask: Array, size: Size) -> None:
+    if mask.shape != size:
+        raise UserError(
+            f"{file}: the mask is {mask.shape[1]}x{mask.shape[0]}, "
+            f"but its image is {size[1]}x{size[0]}"
+        )
+
+
+def _read(file: str, knows_colours: bool) -> tuple[Array, bool]:
+    """Like `read_label_image`, but without a table of colours an RGB mask must be grey."""
+    values, is_colour = read_label_image(file, knows_colours)
+    if knows_colours or not is_colour:
+        return values, is_colour
+    if (values != (values & 0xFF) * 0x010101).any():
         raise UserError(
             f"{file}: the mask is in colour. Save it with a palette or in grey, or name the "
             "colours in a labelmap.txt beside it, with lines such as `cat:128,0,0`"
         )
-    return red, False
+    return values & 0xFF, False

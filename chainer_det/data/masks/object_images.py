@@ -1,4 +1,4 @@
-"""Outlines from VOC's `SegmentationObject`, whose images have a value for each object."""
+"""Reads outlines from VOC's `SegmentationObject`, whose images have a value for each object."""
 
 import os
 from dataclasses import replace
@@ -9,10 +9,14 @@ import scipy  # It loads its parts only when they are used.
 
 from chainer_det.data.annotations import Annotations
 from chainer_det.data.formats.parsing.finding_files import ImageFolder
-from chainer_det.data.images import opened
-from chainer_det.data.masks.label_images import VOID_COLOUR, VOID_VALUE, matching_files
+from chainer_det.data.masks.label_images import (
+    VOID_COLOUR,
+    VOID_VALUE,
+    matching_files,
+    read_label_image,
+    require_size,
+)
 from chainer_det.data.validation.problems import ErrorList
-from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array, paired_ious
 from chainer_det.structures.outlines import Outlines, Segmentation
@@ -44,19 +48,11 @@ def with_object_masks(table: Annotations, folder: Path) -> Annotations:
 
 
 def _objects_in(file: str, table: Annotations, image: int) -> list[Patch]:
-    """Returns them in the coordinates of the boxes."""
-    with opened(file) as picture:
-        if picture.format == "JPEG":
-            raise UserError(f"{file}: JPEG changes values, so a mask must be a PNG or a TIFF")
-        if len(picture.getbands()) == 1:
-            values, void = np.asarray(picture), VOID_VALUE
-        else:
-            values, void = np.asarray(picture.convert("RGB")) @ (1 << 16, 1 << 8, 1), VOID_COLOUR
-    if all(size := table.size(image)) and values.shape != size:
-        raise UserError(
-            f"{file}: the mask is {values.shape[1]}x{values.shape[0]}, "
-            f"but its image is {size[1]}x{size[0]}"
-        )
+    """Returns the mask of each object in the file, in the coordinates of the boxes."""
+    values, is_colour = read_label_image(file)
+    if all(size := table.size(image)):
+        require_size(file, values, size)
+    void = VOID_COLOUR if is_colour else VOID_VALUE
     keys, shift = np.unique(values), table.first_pixel
     # In a mask of black and white, white is an object.
     is_object = (keys != 0) & ((keys != void) | (np.count_nonzero(keys) == 1))

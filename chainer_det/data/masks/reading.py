@@ -3,12 +3,10 @@
 import abc
 import itertools
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from chainer_det.data.annotations import Annotations
-from chainer_det.data.masks.label_images import LabelImages, MaskClasses
 from chainer_det.data.validation.problems import ErrorList
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
@@ -17,10 +15,11 @@ from chainer_det.structures.outlines import Outlines
 from chainer_det.structures.samples import VOID
 
 NO_MASK = "images without a mask, which teach and score boxes only"
-OTHER_CLASSES = "masks that show none of their image's boxed classes; is `mask_classes` right?"
 
 
 class Masks(abc.ABC):
+    """A source of class masks. `label_images.py` has the one that reads them from files."""
+
     def __init__(self, annotations: Annotations) -> None:
         """The boxes must be sorted by image."""
         self._table, self._is_checked = annotations, False
@@ -55,31 +54,8 @@ class Masks(abc.ABC):
         return range(*np.searchsorted(self._table.image, np.array([image, image + 1], np.int32)))
 
 
-class MasksFromImages(Masks):
-    def __init__(
-        self, annotations: Annotations, folder: str | Path, classes: MaskClasses | None
-    ) -> None:
-        super().__init__(annotations)
-        self._images = LabelImages(folder, annotations, classes)
-
-    def read(self, image: int) -> Array | None:
-        return self._images.mask(image, self._table.size(image))
-
-    def _inspect(self, image: int) -> tuple[bool, bool]:
-        if (mask := self.read(image)) is None:
-            return False, False
-        boxed = self._table.label[self._rows(image)]
-        if len(boxed) and not np.isin(mask, boxed + 1).any():
-            self._table.problems.add(OTHER_CLASSES, [self._table.file(image)])
-        return True, bool(mask.max() > 0)
-
-    def _why_empty(self) -> str:
-        cause = "the masks hold only background (0) and void (255)"
-        return f"{self._images.folder}: {cause}. {self._images.advice()}"
-
-
 class MasksFromOutlines(Masks):
-    """Small objects cover large ones. An object without an outline leaves its box void.
+    """Draws masks from outlines. Small objects cover large ones, and a plain box is void.
 
     It takes the boxes before they are cleaned, since an outline is good even if its box is not.
     """
