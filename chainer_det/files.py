@@ -21,7 +21,7 @@ PARTIAL_SUFFIX = ".partial"
 
 def read_bytes(path: Path, limit_mb: int) -> bytes:
     limit = limit_mb * MEGABYTE
-    with _reading(path) as file:
+    with reading(path) as file:
         size = os.fstat(file.fileno()).st_size
         # A pipe or a device has no size to check beforehand.
         content = file.read(size or limit + 1) if size <= limit else b""
@@ -31,12 +31,13 @@ def read_bytes(path: Path, limit_mb: int) -> bytes:
 
 
 def first_bytes(path: Path, count: int = 8) -> bytes:
-    with _reading(path) as file:
+    with reading(path) as file:
         return file.read(count)
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: str | Path) -> Iterator[BinaryIO]:
+    """Open a user's file, and turn a failure into a message that names it."""
     try:
         with open(path, "rb") as file:
             yield file
@@ -171,7 +172,7 @@ def write_text(path: Path, text: str, sync: bool = True) -> None:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    with _reading(source) as original, atomic_write(target) as copy:
+    with reading(source) as original, atomic_write(target) as copy:
         shutil.copyfileobj(original, copy)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from chainer_det.data.fields import FieldList
+from chainer_det.data.formats.parsing.finding_files import ImageFolder
 from chainer_det.data.names import PLACEHOLDERS, name_key
 from chainer_det.data.validation.problems import N_EXAMPLES, Problems
 from chainer_det.structures.boxes import Array, Size
@@ -148,6 +149,13 @@ class AnnotationList:
         self._corners.extend((xyxy[1], xyxy[0], xyxy[3], xyxy[2]))
         self._boxes.extend((image, label, line, difficult, crowd))
         return self.n_boxes - 1
+
+    def report_unlabelled(self, folder: ImageFolder, lacking: str) -> None:
+        """Counts the images in `folder` that were not added, since they are `lacking` a file."""
+        added = {os.path.normpath(os.fsdecode(entry[0])) for entry in self._images}
+        files = (os.path.normpath(os.path.join(folder.folder, file)) for file in folder.files)
+        others = [file for file in files if file not in added]
+        self.problems.add(f"images without {lacking} left out", others, len(others))
 
     def finish(self) -> Annotations:
         image, label, line, difficult, crowd = np.array(self._boxes, np.int32).reshape(-1, 5).T

@@ -19,7 +19,7 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from chainer_det.data.pixel_range import PixelRange, to_8_bits
 from chainer_det.errors import UserError
-from chainer_det.files import MEGABYTE
+from chainer_det.files import MEGABYTE, reading
 
 # `force` is `apply`, also where the annotations give the size that an image has before its turn.
 Exif = Literal["apply", "force", "ignore"]
@@ -121,12 +121,9 @@ def probe(path: str | Path, rule: ImageRule = DEFAULT_RULE, decode: bool = False
 def checksum(path: str | Path) -> int:
     """Return the CRC-32 of the whole file."""
     value = 0
-    try:
-        with open(path, "rb") as file:
-            while block := file.read(MEGABYTE):
-                value = zlib.crc32(block, value)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}") from error
+    with reading(path) as file:
+        while block := file.read(MEGABYTE):
+            value = zlib.crc32(block, value)
     return value
 
 

@@ -14,6 +14,7 @@ from chainer_det.drawing.fonts import legible
 from chainer_det.drawing.placing import MAX_CAPTIONS, emptiest_spot, place_captions
 from chainer_det.files import atomic_write
 from chainer_det.structures.boxes import Array, Size, box_areas
+from chainer_det.structures.instances import Instances
 
 MIN_SIDE = 512  # Smaller images are enlarged.
 PLAIN_BOX_SIDE, MAX_ENLARGED_SIDE = 32, 1400  # So are those with smaller boxes, up to a limit.
@@ -36,12 +37,9 @@ _EDGE_COLOUR = (0, 0, 0, 130)  # Around each line, for light backgrounds.
 
 def draw_boxes(
     pixels: np.ndarray,
-    bbox: np.ndarray,
-    label: np.ndarray,
+    objects: Instances,
     label_names: Sequence[str],
-    score: np.ndarray | None = None,
     enlarge: bool = True,
-    track_ids: np.ndarray | None = None,
     traces: Sequence[Sequence[Array]] | None = None,
 ) -> Image.Image:
     """Draws on a copy of HWC uint8 RGB `pixels`, which keeps its size unless `enlarge` is set.
@@ -49,7 +47,8 @@ def draw_boxes(
     Lines and captions are sized by their box. If any caption finds no room, a legend is added.
     `traces` has each object's closed lines, which replace its box, and its dots.
     """
-    image = Image.fromarray(pixels)
+    image, bbox, label = Image.fromarray(pixels), objects.bbox, objects.label
+    score, track_ids = objects.fields.get("score"), objects.fields.get("track_id")
     is_finite = np.isfinite(bbox).all(axis=1)
     order = np.arange(len(bbox)) if score is None else np.argsort(-score, kind="stable")
     order = order[is_finite[order]]

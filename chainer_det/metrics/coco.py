@@ -7,8 +7,7 @@ import numpy as np
 
 from chainer_det.metrics.error_kinds import ErrorCost, error_costs
 from chainer_det.metrics.matching import NO_BOX, Boxes, match
-from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, average_precision, by_class
-from chainer_det.metrics.voc import mean_of_known
+from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class, class_aps, mean_of_known
 from chainer_det.structures.boxes import box_areas
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Record
@@ -50,10 +49,7 @@ def coco_scores(
 
     def class_ap(outcome: np.ndarray, n_boxes: np.ndarray, limit: float) -> np.ndarray:
         """Returns each class's AP, with a row for each IoU threshold."""
-        kept = [ranking[rank[ranking] < limit] for ranking in rankings]
-        return np.array(
-            [[average_precision(row[k], n) for k, n in zip(kept, n_boxes)] for row in outcome]
-        )
+        return class_aps(outcome, [own[rank[own] < limit] for own in rankings], n_boxes)
 
     def recall(outcome: np.ndarray, n_boxes: np.ndarray, limit: int) -> float:
         hits = np.bincount(found.label, (outcome == HIT).sum(axis=0) * (rank < limit), n_classes)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chainer_det.metrics.matching import NO_BOX, Boxes, nearest
-from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, average_precision, by_class
-from chainer_det.metrics.voc import mean_of_known
+from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class, class_aps, mean_of_known
 from chainer_det.structures.boxes import Array
 
 _MATCH_IOU, _BACKGROUND_IOU = 0.5, 0.1
@@ -52,8 +51,7 @@ def error_costs(
 
     def class_ap50(label: Array, outcome: Array, boxes: Array) -> Array:
         counts = np.bincount(true.label[boxes], minlength=n_classes)
-        rankings = by_class(order, label, n_classes)
-        return np.array([average_precision(outcome[r], n) for r, n in zip(rankings, counts)])
+        return class_aps(outcome[None], by_class(order, label, n_classes), counts)[0]
 
     before, costs = class_ap50(found.label, outcome, scored), {}
 

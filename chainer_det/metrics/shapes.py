@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chainer_det.metrics.coco import IOUS
-from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, average_precision, by_class
+from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class, class_aps
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Record
@@ -58,7 +58,4 @@ def class_ap(images: Sequence[Matched], n_classes: int, limit: float) -> Array:
     )
     order = np.argsort(-score, kind="stable")
     rankings = by_class(order[rank[order] < limit], label, n_classes)
-    counts = np.bincount(true_label, minlength=n_classes)
-    return np.array(
-        [[average_precision(row[own], n) for own, n in zip(rankings, counts)] for row in outcome]
-    )
+    return class_aps(outcome, rankings, np.bincount(true_label, minlength=n_classes))

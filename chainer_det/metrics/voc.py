@@ -59,8 +59,3 @@ def _best_first(rows: np.ndarray, score: np.ndarray) -> np.ndarray:
 def _inclusive(boxes: Boxes) -> Boxes:
     """VOC counts the last row and column as inside."""
     return boxes._replace(bbox=boxes.bbox + np.array([0, 0, 1, 1]))
-
-
-def mean_of_known(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
-    return float(known.mean()) if len(known) else float("nan")

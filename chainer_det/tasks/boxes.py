@@ -12,7 +12,8 @@ from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.drawing.boxes import draw_boxes
 from chainer_det.metrics.analysis import Analysis, Suspect
 from chainer_det.metrics.coco import SIZE_LIMITS, CocoScores, coco_scores
-from chainer_det.metrics.voc import mean_of_known, voc_average_precision
+from chainer_det.metrics.precision import mean_of_known
+from chainer_det.metrics.voc import voc_average_precision
 from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array, box_areas, to_xywh
 from chainer_det.structures.instances import Instances
@@ -104,9 +105,7 @@ class Boxes(Task):
     def draw(
         self, pixels: Array, shown: Sample | Prediction, label_names: Sequence[str], enlarge: bool
     ) -> Image:
-        objects = shown.instances
-        score, ids = objects.fields.get("score"), objects.fields.get("track_id")
-        return draw_boxes(pixels, objects.bbox, objects.label, label_names, score, enlarge, ids)
+        return draw_boxes(pixels, shown.instances, label_names, enlarge)
 
     def arrays(self, found: Prediction) -> dict[str, Any]:
         objects = found.instances

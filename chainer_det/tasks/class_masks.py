@@ -12,7 +12,7 @@ from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.masks.label_maps import with_masks
 from chainer_det.drawing.masks import overlay
 from chainer_det.errors import UserError
-from chainer_det.metrics.voc import mean_of_known
+from chainer_det.metrics.precision import mean_of_known
 from chainer_det.runtime.progress import progress
 from chainer_det.structures.boxes import Array
 from chainer_det.structures.samples import VOID, Prediction, Sample

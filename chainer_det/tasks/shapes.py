@@ -13,8 +13,8 @@ from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.drawing.boxes import draw_boxes
 from chainer_det.errors import UserError
 from chainer_det.metrics.coco import LIMIT
+from chainer_det.metrics.precision import mean_of_known
 from chainer_det.metrics.shapes import Matched, Overlaps, class_ap, match_shapes
-from chainer_det.metrics.voc import mean_of_known
 from chainer_det.structures.boxes import Array, Size, box_areas, intersections
 from chainer_det.structures.instances import Field, Instances
 from chainer_det.structures.samples import Prediction, Record, Sample
@@ -111,13 +111,9 @@ class ShapeTask(Task):
     def draw(
         self, pixels: Array, shown: Sample | Prediction, label_names: Sequence[str], enlarge: bool
     ) -> Image:
-        objects = shown.instances
-        score, ids = objects.fields.get("score"), objects.fields.get("track_id")
-        shapes = objects.fields.get(self.field)
+        shapes = shown.instances.fields.get(self.field)
         traces = None if shapes is None else self.traces(shapes)
-        return draw_boxes(
-            pixels, objects.bbox, objects.label, label_names, score, enlarge, ids, traces
-        )
+        return draw_boxes(pixels, shown.instances, label_names, enlarge, traces)
 
     def exported(
         self, found: Prediction, outputs: Mapping[str, Array], n_classes: int

@@ -13,7 +13,7 @@ from chainer_det.builder.datasets import build_data
 from chainer_det.config.components import instantiate
 from chainer_det.data.separation import Guard
 from chainer_det.runtime.world import Alone
-from chainer_det.schema import checked, load_config, load_unchecked
+from chainer_det.schema import KeysToScore, checked, load_config, load_unchecked
 from chainer_det.training.timing.schedules import settings_of
 from chainer_det.training.timing.timeline import Timeline
 from tests import user_code
@@ -325,14 +325,16 @@ model:
 
 
 def test_a_test_config_gives_its_model_weights_and_test_data(caplog):
-    config = checked(load_unchecked(write("old.yml", TEST_MODE)))
+    config = checked(load_unchecked(write("old.yml", TEST_MODE)), KeysToScore)
     assert config["weights"] == "final.npz" and not caplog.text
     assert isinstance(instantiate(config["model"], {}), chainer.Link)
     assert tuple(config["data"]["classes"]) == voc_bbox_label_names
     assert (config["data"]["test"]["year"], config["data"]["test"]["split"]) == ("2007", "test")
 
     own = "dataset: {test: {module: project, name: Pictures, args: {split: t, length: 2}}}"
-    config = checked(load_unchecked(write("old.yml", TEST_MODE + own), ["device=auto"]))
+    config = checked(
+        load_unchecked(write("old.yml", TEST_MODE + own), ["device=auto"]), KeysToScore
+    )
     assert len(build_data(config, Alone(), guard=Guard(trains=False)).datasets["test"]) == 2
     tree = load_unchecked(write("old.yml", TEST_MODE), ["model.architecture.n_classes=80"])
     assert tree["data"]["test"] is None and tree["data"]["classes"] is None

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from chainer_det.drawing.boxes import draw_boxes
 from chainer_det.drawing.placing import place_captions
+from chainer_det.structures.instances import Instances
 
 GREY = 128
 
@@ -11,7 +12,9 @@ GREY = 128
 def changed_by_drawing(bbox, size=(300, 400), names=("vehicle",)):
     bbox, pixels = np.float32(bbox).reshape(-1, 4), np.full((*size, 3), GREY, np.uint8)
     label, score = np.arange(len(bbox)) % len(names), np.full(len(bbox), 0.9)
-    picture = np.asarray(draw_boxes(pixels, bbox, label, names, score, enlarge=False))
+    picture = np.asarray(
+        draw_boxes(pixels, Instances(bbox, label, score=score), names, enlarge=False)
+    )
     assert picture.shape == pixels.shape and (pixels == GREY).all()
     return (picture != GREY).any(axis=2)
 

@@ -18,7 +18,8 @@ from pycocotools.cocoeval import COCOeval
 from chainer_det.data import COCO, Record
 from chainer_det.metrics.analysis import Analysis
 from chainer_det.metrics.coco import coco_scores
-from chainer_det.metrics.voc import mean_of_known, voc_average_precision
+from chainer_det.metrics.precision import mean_of_known
+from chainer_det.metrics.voc import voc_average_precision
 from chainer_det.structures.instances import Instances
 from chainer_det.structures.threshold import Threshold
 from tests.support import SHARED, needs_shared

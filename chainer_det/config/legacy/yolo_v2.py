@@ -124,8 +124,6 @@ def _test_tree(old: OldSection, launch: Launch) -> Section:
     if own.values:
         test = own.component(**own.arguments())
     return old.node(
-        stop=[1, "iteration"],
-        optimizer=old.node(type="SGD"),
         seed=old.at("seed", 8964),
         device=gpus[0] if gpus else "cpu",
         model=node,

@@ -89,7 +89,7 @@ def first_image(path: Path) -> str | None:
         if path.suffix.lower() in TABLES and path.is_file():
             rows = Rows(path, "latin-1")  # Any bytes pass; the reader minds the encoding.
             header, columns = find_columns(rows, {}, strict=False)
-            below = (cells for line, cells in rows.opening() if not header or line > header[0])
+            below = (cells for _, cells in rows.below(header))
             name = "".join(next(below, [])[columns["image"] :][:1])
             return name.encode("latin-1", "replace").decode(errors="replace")
         text = head(path) or ""

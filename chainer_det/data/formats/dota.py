@@ -1,6 +1,5 @@
 """DOTA: one text file an image, with four corners, a class and a difficulty on each line."""
 
-import os
 import re
 from pathlib import Path
 from typing import Unpack
@@ -45,17 +44,14 @@ class DOTA(AnnotatedImages):
             raise UserError(f"{labels}: holds no text file")
         folder = ImageFolder(require_folder(images or child(labels.parent, "images") or labels))
         gathered, errors = AnnotationList(fields=fields_to_read(options)), ErrorList()
-        described = set()
         for name in progress(names, "Reading"):
             with errors.collecting():
                 id = name[: -len(".txt")]
-                described.add(file := folder.find(id) or folder.resolve(f"{id}.png"))
+                file = folder.find(id) or folder.resolve(f"{id}.png")
                 image = gathered.add_image(file, id, labels / name)
                 _add_objects(gathered, image, labels / name, encoding)
         errors.raise_any()
-        files = (os.path.join(folder.folder, file) for file in folder.files)
-        unlabelled = [file for file in files if file not in described]
-        gathered.problems.add("images without a label file left out", unlabelled, len(unlabelled))
+        gathered.report_unlabelled(folder, "a label file")
         super().__init__(gathered.finish(), **options)
 
 

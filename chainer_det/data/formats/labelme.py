@@ -113,10 +113,7 @@ class LabelMe(AnnotatedImages):
         errors.raise_any()
         if not described:
             raise UserError(f"{root}: holds no JSON file of LabelMe")
-        folder = elsewhere or beside
-        files = (os.path.normpath(folder.folder / file) for file in folder.files)
-        unlabelled = [file for file in files if file not in described]
-        gathered.problems.add("images without a JSON file left out", unlabelled, len(unlabelled))
+        gathered.report_unlabelled(elsewhere or beside, "a JSON file")
         annotations = gathered.finish()
         annotations.line_format = "{source}: shapes[{line}]"
         annotations.mask_shapes = mask_shapes

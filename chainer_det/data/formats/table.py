@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -72,33 +73,32 @@ class CSV(AnnotatedImages):
         folder = ImageFolder(require_folder(images or path.parent))
         table = _Table(rows, header[1] if header else [], roles, folder, box_format, normalized)
         errors = ErrorList()
-        for line, cells in progress(rows, "Reading"):
-            # Files that were joined with `cat` repeat their header.
-            if header is None or (line > header[0] and cells != header[1]):
-                with errors.collecting():
-                    table.add_row(line, cells, len(header[1] if header else roles))
+        for line, cells in progress(rows.below(header), "Reading"):
+            with errors.collecting():
+                table.add_row(line, cells, len(header[1] if header else roles))
         errors.raise_any()
         if not table.images:
             raise UserError(f"{path}: has no rows")
-        table_annotations = table.gathered.finish()
+        found = replace(
+            table.gathered.finish(),
+            normalized=normalized,
+            sizes_guessed=table.sizes_guessed,
+            corners_written=not table.has_sizes,
+            other_readings=_other_readings(table.form, roles, columns or {}),
+        )
         if not keep_apostrophes:
-            names = table_annotations.label_names
-            table_annotations.label_names = [_TEXT_MARK.sub("", name) for name in names]
-        table_annotations.normalized = normalized
-        table_annotations.sizes_guessed = table.sizes_guessed
-        table_annotations.corners_written = not table.has_sizes
-        table_annotations.other_readings = _other_readings(table.form, roles, columns or {})
+            found.label_names = [_TEXT_MARK.sub("", name) for name in found.label_names]
         if placeholders == "drop":
-            table_annotations = table_annotations.without_placeholders()
-        super().__init__(table_annotations, **options)
+            found = found.without_placeholders()
+        super().__init__(found, **options)
 
 
 def labelled_names(path: Path, encoding: str | None, columns: Mapping[str, int | str]) -> list[str]:
     """Returns the images' names."""
     rows = Rows(path, encoding)
     header, roles = find_columns(rows, columns, strict=False)
-    below = (c for line, c in rows if not header or (line > header[0] and c != header[1]))
-    return list({name: None for cells in below for name in cells[roles["image"] :][:1] if name})
+    rows_of_data = (cells for _, cells in rows.below(header))
+    return list({name: None for row in rows_of_data for name in row[roles["image"] :][:1] if name})
 
 
 def _other_readings(

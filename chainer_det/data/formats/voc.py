@@ -131,9 +131,7 @@ def _read_all(
             _add_objects(gathered, gathered.add_image(file, name[:-4], path, size), path, tree)
     errors.raise_any()
     if not split_list:
-        files = (os.path.join(image_folder.folder, file) for file in image_folder.files)
-        unlabelled = [file for file in files if file not in described]
-        gathered.problems.add("images without an XML file left out", unlabelled, len(unlabelled))
+        gathered.report_unlabelled(image_folder, "an XML file")
     annotations = gathered.finish()
     annotations.first_pixel, annotations.corners_written = 1, True
     return annotations

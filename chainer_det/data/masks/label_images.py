@@ -1,4 +1,4 @@
-"""Reads class masks from a folder of label images, whose pixel values or colours stand for classes."""
+"""Reads class masks from label images, whose pixel values or colours stand for classes."""
 
 import math
 import os

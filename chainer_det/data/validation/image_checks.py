@@ -12,7 +12,7 @@ from chainer_det.data.annotations import Annotations
 from chainer_det.data.images import ImageRule, Probe, checksum, probe
 from chainer_det.data.pixel_range import PixelRange
 from chainer_det.data.scan_cache import from_arrays, remembered, to_arrays
-from chainer_det.data.validation.problems import MAX_ERRORS_SHOWN, N_EXAMPLES, Problems
+from chainer_det.data.validation.problems import N_EXAMPLES, Problems, first_errors
 from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 
@@ -176,10 +176,7 @@ def _open_all(
     elif unturned:
         resized.append(_ask_about_turn(annotations, unturned))
     if len(bad) == len(sizes):
-        n_more = len(bad) - MAX_ERRORS_SHOWN
-        more = [f"... and {n_more} more"] if n_more > 0 else []
-        title = "no image can be read; is the image folder right?"
-        raise UserError("\n".join([title, *bad[:MAX_ERRORS_SHOWN], *more]))
+        raise UserError(f"no image can be read; is the image folder right?\n{first_errors(bad)}")
     if bad and not skip_bad:
         advice = "mend them, or leave them out with `data.skip_bad_images=true`"
         title = f"{len(bad)} image(s) cannot be read; {advice}:"

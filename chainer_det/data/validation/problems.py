@@ -74,6 +74,11 @@ class ErrorList:
             self.messages.append(str(error))
 
     def raise_any(self) -> None:
-        shown, rest = self.messages[:MAX_ERRORS_SHOWN], len(self.messages) - MAX_ERRORS_SHOWN
-        if shown:
-            raise UserError("\n".join(shown + ([f"... and {rest} more"] if rest > 0 else [])))
+        if self.messages:
+            raise UserError(first_errors(self.messages))
+
+
+def first_errors(messages: list[str]) -> str:
+    """Puts the first messages on a line each, and counts the others."""
+    shown, rest = messages[:MAX_ERRORS_SHOWN], len(messages) - MAX_ERRORS_SHOWN
+    return "\n".join(shown + ([f"... and {rest} more"] if rest > 0 else []))

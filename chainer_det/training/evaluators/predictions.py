@@ -13,7 +13,7 @@ from chainer_det.config.kinds import Share
 from chainer_det.data.dataset import Dataset, DetectionDataset
 from chainer_det.data.tiles import Tiles
 from chainer_det.errors import UserError
-from chainer_det.metrics.voc import mean_of_known
+from chainer_det.metrics.precision import mean_of_known
 from chainer_det.models.detector_model import DetectorModel, tasks_of
 from chainer_det.runs.thresholds import save_threshold
 from chainer_det.runtime.world import Alone, Communicator, on_main

@@ -18,16 +18,9 @@ def around_centre(x: float, y: float, width: float, height: float) -> XYXY:
 def around_rotated(box: Sequence[float], radians: float) -> XYXY:
     """Returns the upright box around one that is turned about its centre, in either direction."""
     left, top, right, bottom = box
-    width, height = right - left, bottom - top
-    if min(width, height) <= 0:  # It stays empty or inverted, and is reported as that.
+    if min(right - left, bottom - top) <= 0:  # It stays empty or inverted, and is reported as that.
         return left, top, right, bottom
-    cos, sin = abs(math.cos(radians)), abs(math.sin(radians))
-    return around_centre(
-        (left + right) / 2,
-        (top + bottom) / 2,
-        width * cos + height * sin,
-        width * sin + height * cos,
-    )
+    return around_points(turned_box(box, radians))
 
 
 def turned(points: Sequence[float], radians: float, centre: Sequence[float]) -> list[float]:

@@ -32,6 +32,11 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return self._split(self.delimiter, self._text, strict=True)
 
+    def below(self, header: Row | None) -> Iterator[Row]:
+        """Yields the rows of data. Files that were joined with `cat` repeat their header."""
+        first, headings = header or (0, [])
+        return ((line, cells) for line, cells in self if line > first and cells != headings)
+
     def opening(self) -> list[Row]:
         return list(itertools.islice(self, N_OPENING_ROWS))
 
