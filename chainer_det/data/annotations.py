@@ -40,6 +40,7 @@ class Annotations:
 
     label_names: list[str]
     category_ids: list[int | str] | None = None
+    is_order_declared: bool = True  # If not, the classes are the names met, in alphabetical order.
     problems: Problems = field(default_factory=Problems)
     line_format: str = "{source}:{line}"
     first_pixel: int = 0  # The coordinate of the top left pixel.
@@ -175,6 +176,7 @@ class AnnotationList:
             area=np.full(len(image), np.nan, np.float32),
             line=line,
             label_names=names,
+            is_order_declared=bool(self._declared),
             problems=self.problems,
             fields=self.fields.finish(len(image)),
             available_fields=sorted(self.fields.available),

@@ -176,6 +176,10 @@ def _implied_classes(folder: Path, annotations: Annotations) -> MaskClasses:
     if folder.name == VOC_FOLDER and set(names) <= set(VOC_NAMES):
         return {VOC_NAMES.index(name): name for name in names}
     is_numbered = annotations.normalized or ids == list(range(1, len(names) + 1))
+    if is_numbered and not annotations.is_order_declared and len(names) > 1:
+        guess = setting("mask_classes", dump_inline(dict(enumerate(names, 1))))
+        kind = f"mask folders read in the classes' alphabetical order; check {guess}"
+        annotations.problems.add(kind, [str(folder)])
     if is_numbered or len(names) == 1:
         return dict(enumerate(names, 1))
     return {}

@@ -159,6 +159,16 @@ def test_own_classes_in_a_voc_folder_need_a_list():
     assert list(named(VOC("voc", masks=True)).diagonal()[:8:2]) == wanted
 
 
+def test_a_guessed_order_of_mask_values_is_reported():
+    blank_image("images/a.jpg", 30, 20)
+    write("a.csv", "images/a.jpg,0,0,.5,.5,zebra\nimages/a.jpg,.5,.5,1,1,ant\n")
+    save("labels/a.png", painted((1, 0, 0, 10, 15), (2, 10, 15, 20, 30)))
+    (problem,) = CSV("a.csv", normalized=True, masks="labels").verify()
+    assert "mask_classes={1: ant, 2: zebra}" in problem.kind
+    named_classes = {1: "zebra", 2: "ant"}
+    assert not CSV("a.csv", normalized=True, masks="labels", mask_classes=named_classes).verify()
+
+
 def test_a_mask_that_changes_after_the_check_is_noticed():
     voc("dog")
     save("voc/SegmentationClass/a.png", painted((1, 0, 0, 2, 2)))
