@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from chainer_det.config.yaml_text import dump_inline
 from chainer_det.data.discovery.completing import joined, nodes_for
+from chainer_det.data.discovery.folders import Export
 from chainer_det.data.discovery.inventory import AnyNode, Inventory, Unread
-from chainer_det.data.discovery.layouts import Export, is_class_list
+from chainer_det.data.discovery.yolo_layouts import is_class_list
 from chainer_det.data.formats.yolo_description import Description
 from chainer_det.errors import UserError, listing
 

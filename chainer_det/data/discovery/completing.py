@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from chainer_det.data.discovery.inventory import FILE_FORMATS, Inventory, Unread
-from chainer_det.data.discovery.layouts import Export, Node, split_of, yolo_description_in
+from chainer_det.data.discovery.folders import FILE_FORMATS, Export, Node, split_of
+from chainer_det.data.discovery.inventory import Inventory, Unread
+from chainer_det.data.discovery.yolo_layouts import yolo_description_in
 from chainer_det.data.formats.parsing.finding_files import fold
 from chainer_det.data.formats.voc import IMAGE_FOLDERS
 from chainer_det.errors import UserError

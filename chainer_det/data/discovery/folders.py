@@ -14,6 +14,12 @@ from chainer_det.data.formats.parsing.rows import Rows
 from chainer_det.data.formats.table_columns import find_columns
 from chainer_det.errors import UserError
 
+Node = dict[str, str]  # A dataset as a config gives it: its `type` and arguments.
+Export = dict[str, list[Node]]  # One way to read a path: the nodes of each split.
+
+WHOLE = "whole"  # The only split of an export that is not divided.
+FILE_FORMATS = ("COCO", "CVAT", "CSV")  # These have one file for all images.
+FOLDER_FORMATS = ("VOC", "LabelMe", "DOTA")  # These have a file for each image.
 N_SAMPLED = 30  # Of a folder's files of one suffix, and of its subfolders.
 HEAD_BYTES = 1 << 18
 TABLES = (".csv", ".tsv")
@@ -57,6 +63,12 @@ def split_in(name: str) -> str | None:
     """Returns the split that a name such as `instances_val2017` speaks of."""
     splits = {_SPLITS[word] for word in SPLIT_WORD.findall(name.lower())}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_of(name: str) -> str:
+    """Returns the split for images that are in no other: `train`, unless the name says."""
+    split = split_in(name)
+    return split if split in ("valid", "test") else "train"
 
 
 def head(path: Path) -> str | None:

@@ -14,15 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from chainer_det.data.discovery.folders import (
+    FILE_FORMATS,
     N_SAMPLED,
     TABLES,
     Folder,
+    Node,
     format_of,
     head,
     split_in,
+    split_of,
 )
-from chainer_det.data.discovery.layouts import Node, file_export, root_of, split_of
-from chainer_det.data.formats import coco, cvat, dota, table, voc, yolo
+from chainer_det.data.discovery.layouts import file_export, root_of
+from chainer_det.data.formats import coco, cvat, dota, table, voc, yolo_files
 from chainer_det.data.formats.parsing.finding_files import (
     ImageFolder,
     files_under,
@@ -35,7 +38,6 @@ from chainer_det.errors import UserError
 
 AnyNode = Mapping[str, Any]  # It may have the user's options.
 
-FILE_FORMATS = ("COCO", "CVAT", "CSV")  # These have one file for all images.
 _SUFFIXES = (".json", ".xml", ".txt", *TABLES)
 _BESIDE_INSTANCES = re.compile(r"(?<=/)(captions|person_keypoints|stuff|panoptic)(?=_[^/]*$)")
 _WRITTEN_NAME = re.compile(r'(?i)<filename>\s*([^<]+?)\s*<|"imagePath"\s*:\s*"([^"]+)"')
@@ -155,7 +157,9 @@ class Inventory:
         if node["type"] in FILE_FORMATS:
             return {self.real(os.path.abspath(node["annotations"])): None}
         if node["type"] == "YOLO":
-            pairs = yolo.label_files(node["data"], node.get("split", "train"), node.get("images"))
+            pairs = yolo_files.label_files(
+                node["data"], node.get("split", "train"), node.get("images")
+            )
             return {self.real(file): self.real(image) for file, image in pairs.items()}
         files = []
         if node["type"] == "VOC":

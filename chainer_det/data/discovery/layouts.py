@@ -1,8 +1,6 @@
 """The ways in which tools lay out an export, and the dataset nodes that read each."""
 
-import contextlib
 import html
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -11,37 +9,37 @@ from pathlib import Path
 import webencodings
 
 from chainer_det.data.discovery.folders import (
+    FILE_FORMATS,
+    FOLDER_FORMATS,
     N_SAMPLED,
     SPLIT_WORD,
     TABLES,
     UNKNOWN,
-    YOLO_DESCRIPTION,
+    WHOLE,
+    Export,
     Folder,
+    Node,
     first_image,
     format_of,
     head,
     split_in,
+    split_of,
+)
+from chainer_det.data.discovery.yolo_layouts import (
+    has_yolo_labels,
+    is_class_list,
+    part_of_yolo,
+    yolo_export,
+    yolo_exports_in,
 )
 from chainer_det.data.formats.cvat import MAX_MEGABYTES
 from chainer_det.data.formats.parsing.finding_files import fold
 from chainer_det.data.formats.voc import IMAGE_FOLDERS
-from chainer_det.data.formats.yolo import images_in, is_image_list, label_folders
-from chainer_det.data.formats.yolo_description import (
-    CLASS_LISTS,
-    DESCRIPTIONS,
-    Description,
-    all_images,
-    class_list_in,
-)
-from chainer_det.data.validation.problems import Problems
+from chainer_det.data.formats.yolo_files import is_image_list
 from chainer_det.errors import UserError
 from chainer_det.files import read_bytes
 from chainer_det.outputs import MANIFEST
 
-Node = dict[str, str]
-Export = dict[str, list[Node]]  # By split.
-
-WHOLE = "whole"  # The only split of an export that is not divided.
 ANNOTATION_FOLDERS = (
     "annotations",
     "annotation",
@@ -52,41 +50,29 @@ ANNOTATION_FOLDERS = (
     "json",
     "labeltxt",
 )
-_FILE_FORMATS = {".json": "COCO", ".xml": "CVAT", **dict.fromkeys(TABLES, "CSV")}
-FOLDER_FORMATS = ("VOC", "LabelMe", "DOTA")  # These have a file for each image.
-
-logger = logging.getLogger(__package__)
+_FORMAT_OF_SUFFIX = {".json": "COCO", ".xml": "CVAT", **dict.fromkeys(TABLES, "CSV")}
 
 
 def find_exports(path: Path) -> list[Export]:
     """Returns every way to read a folder or a file. It searches only a few levels deep."""
     if path.is_dir():
         folder = Folder(path)
-        return _in_folder(folder) or _part_of_yolo(path) or _further_down(folder, 2)
+        return _in_folder(folder) or part_of_yolo(path) or _further_down(folder, 2)
     suffix, kind = path.suffix.lower(), format_of(path)
     if kind in FOLDER_FORMATS:
         raise UserError(f"{path} is the {kind} file of one image; give its folder")
-    if suffix in _FILE_FORMATS:  # If it is something else, the reader says so.
-        return [file_export(_FILE_FORMATS[suffix], path, Folder(root_of(path)))]
+    if suffix in _FORMAT_OF_SUFFIX:  # If it is something else, the reader says so.
+        return [file_export(_FORMAT_OF_SUFFIX[suffix], path, Folder(root_of(path)))]
     if suffix in (".yaml", ".yml", ".data") or is_class_list(path):
-        return [_yolo_export(path)]
+        return [yolo_export(path)]
     if suffix == ".txt" and fold(path.parent.parent.name) == "imagesets":
         return [{WHOLE: [{"type": "VOC", "root": str(path.parents[2]), "split": path.stem}]}]
-    return _part_of_yolo(path) or _list_of_images(path)
-
-
-def is_class_list(path: Path) -> bool:
-    return path.suffix.lower() == ".names" or fold(path.name) in CLASS_LISTS
+    return part_of_yolo(path) or _list_of_images(path)
 
 
 def root_of(file: Path) -> Path:
     """Returns the folder of the export that an annotation file belongs to."""
     return file.parent.parent if fold(file.parent.name) in ANNOTATION_FOLDERS else file.parent
-
-
-def yolo_description_in(folder: Path) -> Path | None:
-    """Returns the file in this folder that names YOLO's classes."""
-    return next(iter(_yolo_descriptions(Folder(folder))), None) or class_list_in(folder)
 
 
 def _list_of_images(path: Path) -> list[Export]:
@@ -114,11 +100,11 @@ def why_no_export(path: Path) -> str:
             "Unpack an archive first."
         )
     folder = Folder(path)
-    if _has_yolo_labels(folder):
+    if has_yolo_labels(folder):
         return "has YOLO's label files, but needs one data.yaml or classes.txt for their classes."
     places = (folder, *folder.named(*ANNOTATION_FOLDERS))
     files = [f for place in places for f in place.files.get(UNKNOWN, [])]
-    if files := [file for file in files if file.suffix.lower() in _FILE_FORMATS]:
+    if files := [file for file in files if file.suffix.lower() in _FORMAT_OF_SUFFIX]:
         advice = f"{files[0]} is damaged or of another format; give that file to see which."
     else:
         advice = "Give the export's own folder, or a node: 'data.train={type: VOC, root: DIR}'"
@@ -126,7 +112,7 @@ def why_no_export(path: Path) -> str:
 
 
 def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:
-    found = [*_yolo(folder), *_file_for_each_image(folder), *_file_for_all_images(folder)]
+    found = [*yolo_exports_in(folder), *_file_for_each_image(folder), *_file_for_all_images(folder)]
     # `predict` lists classes that it did not find too. Others' lists may be a tool's stock one.
     class_list = folder.path / "classes.txt"
     if os.path.isfile(class_list) and os.path.isfile(folder.path / MANIFEST):
@@ -199,85 +185,6 @@ def _prefer_divided(exports: list[Export]) -> list[Export]:
     return [e for e in exports if WHOLE not in e or _type_of(e) not in divided]
 
 
-def _yolo(folder: Folder) -> list[Export]:
-    if files := _yolo_descriptions(folder):
-        return list(map(_yolo_export, files))
-    # Other formats come with lists of classes too.
-    if _has_yolo_labels(folder):
-        with contextlib.suppress(UserError):
-            return [_yolo_export(folder.path)]
-    return []
-
-
-def _yolo_descriptions(folder: Folder) -> list[Path]:
-    files = folder.files.get(YOLO_DESCRIPTION, [])
-    usual = [file for name in DESCRIPTIONS for file in files if fold(file.name) == name]
-    return usual[:1] or files
-
-
-def _has_yolo_labels(folder: Folder) -> bool:
-    below = folder.named("labels", "images", "train", "val", "valid", "test")
-    return "YOLO" in folder.files or any(sub.holds("YOLO") for sub in below)
-
-
-def _yolo_export(data: Path) -> Export:
-    description = Description(data)
-    export: Export = {}
-    seen = []
-    if not any(_entries(description, key) for key in description.splits()):
-        images = all_images(description.folder)
-        if _is_labelled(images) and not Folder(images).split_folders():
-            logger.warning(f"{description.path}: none of its paths is there, so {images} is read.")
-            return {WHOLE: [{"type": "YOLO", "data": str(data), "images": str(images)}]}
-    for key in description.splits():
-        split = split_in(key) or key
-        entries = _entries(description, key)
-        # Roboflow lists all three splits, whether it exports them or not.
-        if split != "train" and not entries:
-            logger.warning(f"{description.path}: `{key}` is passed over, as its path is not there.")
-        elif split != "train" and not any(_has_images(entry, description) for entry in entries):
-            logger.warning(f"{description.path}: `{key}` is passed over, as it has no images.")
-        elif split == "test" and not any(map(_is_labelled, entries)):
-            logger.warning(f"{description.path}: `{key}` is passed over, as it has no labels.")
-        elif entries not in seen:  # `val` is required, so people repeat `train` there.
-            export.setdefault(split, [{"type": "YOLO", "data": str(data), "split": key}])
-        seen.append(entries)
-    if export.keys() <= {"train"}:
-        return {WHOLE: [{"type": "YOLO", "data": str(data)}]}
-    return export
-
-
-def _entries(description: Description, key: str) -> list[Path]:
-    try:
-        return description.entries(key, Problems())
-    except UserError:
-        return []
-
-
-def _has_images(entry: Path, description: Description) -> bool:
-    if entry.is_dir():
-        return bool(images_in(entry, description.path, Problems()))
-    return bool((head(entry) or "").strip())
-
-
-def _is_labelled(entry: Path) -> bool:
-    """Returns whether a split has labels. A list of images counts as labelled."""
-    places = [*label_folders(entry), *label_folders(entry.resolve())]
-    return not entry.is_dir() or any(Folder(place).holds("YOLO") for place in places)
-
-
-def _part_of_yolo(path: Path) -> list[Export]:
-    """Reads a split's folder or list, whose description lies further up."""
-    for parent in path.parents[:2]:
-        for file in Folder(parent).files.get(YOLO_DESCRIPTION, []):
-            with contextlib.suppress(UserError):
-                description = Description(file)
-                for key in description.splits():
-                    if _entries(description, key) in ([path], [path / "images"]):
-                        return [{WHOLE: [{"type": "YOLO", "data": str(file), "split": key}]}]
-    return []
-
-
 def _file_for_each_image(folder: Folder) -> Iterator[Export]:
     images = folder.named(*IMAGE_FOLDERS)
     for kind in FOLDER_FORMATS:
@@ -322,7 +229,7 @@ def _voc_lists(root: Folder) -> Export:
 
 def _file_for_all_images(folder: Folder) -> list[Export]:
     whole, parts = [], []
-    for kind in dict.fromkeys(_FILE_FORMATS.values()):
+    for kind in FILE_FORMATS:
         places = (folder, *folder.named(*ANNOTATION_FOLDERS))
         files = [file for place in places for file in place.files.get(kind, [])]
         # COCO's own folder has captions and keypoints too.
@@ -341,12 +248,6 @@ def file_export(kind: str, file: Path, root: Folder) -> Export:
     for subset in _cvat_subsets(file) if kind == "CVAT" else ():
         export.setdefault(split_of(subset), []).append({**node, "subset": subset})
     return export if len(export) > 1 else {WHOLE: [node]}
-
-
-def split_of(name: str) -> str:
-    """Returns the split for images that are in no other: `train`, unless the name says."""
-    split = split_in(name)
-    return split if split in ("valid", "test") else "train"
 
 
 def _cvat_subsets(file: Path) -> list[str]:

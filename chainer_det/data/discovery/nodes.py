@@ -11,8 +11,9 @@ from chainer_det.config.inheritance import DATASET_KEYS, PATH, is_path, is_paths
 from chainer_det.config.tree import IN_CODE, Items, Origin, Place, Section, Value, copied, origin_of
 from chainer_det.config.yaml_text import dump_inline
 from chainer_det.data.discovery.choices import Accounts, Choice, Overrides, question
+from chainer_det.data.discovery.folders import WHOLE, Export, Node
 from chainer_det.data.discovery.inventory import AnyNode
-from chainer_det.data.discovery.layouts import WHOLE, Export, Node, find_exports, why_no_export
+from chainer_det.data.discovery.layouts import find_exports, why_no_export
 from chainer_det.errors import UserError, nearest
 
 Options = Mapping[str, Mapping[str, object]]  # By split.
