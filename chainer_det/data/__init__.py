@@ -1,4 +1,4 @@
-"""Datasets. Each yields `(img, bbox, label)` as ChainerCV's do, and has `label_names`."""
+"""Offers the datasets. Each has `label_names`, and yields ChainerCV's `(img, bbox, label)`."""
 
 from chainer_det.data.formats.coco import COCO
 from chainer_det.data.formats.cvat import CVAT

@@ -1,4 +1,4 @@
-"""A dataset of image files and their annotations. Each format's reader subclasses it."""
+"""Checks a reader's annotations and serves them as a dataset. Every format subclasses this."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ from chainer_det.structures.samples import Record
 
 
 class Options(TypedDict, total=False):
-    """What every format takes."""
+    """The keyword arguments that every format's reader takes."""
 
     skip_bad_images: bool
     exif: Exif
@@ -59,6 +59,8 @@ def fields_to_read(options: Options) -> set[str]:
 
 
 class AnnotatedImages(DetectionDataset):
+    """Cleans a reader's annotations once, and decodes each image when it is asked for."""
+
     def __init__(self, annotations: Annotations, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__} takes no argument {unknown.pop()}")
@@ -115,9 +117,9 @@ class AnnotatedImages(DetectionDataset):
         return len(self._annotations.files)
 
     def merge_classes(self, key: ClassKey) -> None:
-        """Make one class of the names that have one key.
+        """Makes one class of the names that have the same key.
 
-        It keeps its first spelling, and the id that most of its boxes had.
+        The class keeps its first spelling, and the id that most of its boxes had.
         """
         annotations, self._merged = self._annotations, Problems()
         names, mapping = merge_spellings(self._listed + annotations.label_names, self._merged, key)
@@ -143,10 +145,8 @@ class AnnotatedImages(DetectionDataset):
     def pixels(self, i: int) -> np.ndarray:
         if self.image_rule.pixel_range == "auto":
             self.use_pixel_range(choose_range(self.deep_extremes()))
-        elif (
-            self.image_rule.pixel_range != "high_byte"
-        ):  # `data.as_is` sets that, and checks nothing.
-            self.levels()
+        elif self.image_rule.pixel_range != "high_byte":
+            self.levels()  # This checks the files. `data.as_is` sets `high_byte` to avoid that.
         file = self._annotations.file(i)
         if self._scan and checksum(file) != self._scan.checksums[i]:
             raise UserError(
@@ -188,7 +188,7 @@ class AnnotatedImages(DetectionDataset):
         return [(image.low, image.high) for image in self.levels() if image.is_deep]
 
     def use_pixel_range(self, pixel_range: PixelRange) -> None:
-        """Settle `auto`."""
+        """Replaces the range `auto` by the one that was chosen for all datasets."""
         require_visible(self.levels(), pixel_range)
         self.image_rule = replace(self.image_rule, pixel_range=pixel_range)
 
@@ -201,7 +201,7 @@ class AnnotatedImages(DetectionDataset):
 
 
 def _with_requested_fields(annotations: Annotations, requested: Sequence[str]) -> Annotations:
-    """Adds blank fields for those that the format lacks, and drops outlines that only served."""
+    """Adds blank fields where the format lacks them, and drops the unrequested outlines."""
     fields, n_boxes = dict(annotations.fields), len(annotations.bbox)
     if "outlines" in fields and {"outlines", "corners"}.intersection(requested):
         check_outlines(annotations, progress(range(n_boxes), "Checking outlines"))

@@ -1,4 +1,4 @@
-"""What every format's reader produces: a dataset's annotations as a few flat arrays.
+"""Holds a dataset's annotations in a few flat arrays, which every format's reader produces.
 
 Arrays are small beside Python objects, and forked workers share them instead of copying them.
 """
@@ -24,13 +24,13 @@ _BOX_COLUMNS = ("image", "bbox", "label", "difficult", "crowd", "area", "line")
 
 @dataclass
 class Annotations:
-    # One entry an image.
+    # These have an entry for each image.
     files: Array  # Paths, as bytes.
     ids: list[int | str]
     sizes: Array  # (N, 2) height and width; 0 where the file does not say.
     sources: list[str]  # The annotation file that describes the image.
-    # One entry a box.
-    image: Array
+    # These have an entry for each box.
+    image: Array  # The position of its image.
     bbox: Array  # (M, 4) y_min, x_min, y_max, x_max, as written.
     label: Array
     difficult: Array
@@ -50,7 +50,7 @@ class Annotations:
     # The overrides that read the numbers in another way, where the format has one: as "sizes",
     # as "shares" of the image's size, or as shares that start with the "centre".
     other_readings: dict[str, str] = field(default_factory=dict)
-    # Further columns, with one entry a box and in its units. Any of them reaches the samples.
+    # Further columns, with a row for each box, in the boxes' units. All reach the samples.
     fields: dict[str, Any] = field(default_factory=dict)
     available_fields: list[str] = field(default_factory=list)  # In the files, even if not kept.
     # By annotation file: the value and the JSON outline of shapes that only class masks show.
@@ -67,7 +67,7 @@ class Annotations:
         return self.line_format.format(source=self.sources[self.image[box]], line=self.line[box])
 
     def report(self, kind: str, boxes: Array) -> None:
-        """Add a problem of this kind for the boxes where the mask is true."""
+        """Adds a problem of this kind for the boxes that the boolean array `boxes` marks."""
         numbers = np.flatnonzero(boxes)
         self.problems.add(kind, map(self.where, numbers[:N_EXAMPLES]), len(numbers))
 
@@ -112,7 +112,7 @@ class Annotations:
 
 
 class AnnotationList:
-    """Gathers annotations an image and a box at a time."""
+    """Gathers annotations one image and one box at a time."""
 
     def __init__(
         self, label_names: Sequence[str] | None = None, fields: Collection[str] = ()

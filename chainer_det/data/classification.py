@@ -1,4 +1,4 @@
-"""The classes of whole images: from a folder for each, from boxes, or from a user's labels."""
+"""Gives whole images their classes: from their folder, their boxes or a user's labels."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What every detection dataset offers."""
+"""Defines the base class of every dataset that can be checked, counted and scored."""
 
 import abc
 import functools
@@ -18,7 +18,7 @@ from chainer_det.structures.samples import SCORING_FIELDS, VOID, Record, Sample
 
 
 class Dataset(Protocol):
-    """What Chainer asks of a dataset. Its examples may be anything."""
+    """Any dataset that Chainer accepts. Its examples may be anything."""
 
     def __len__(self) -> int: ...
 
@@ -102,7 +102,7 @@ class DetectionDataset(chainer.dataset.DatasetMixin, abc.ABC):
         return np.array([fingerprints.of_content(pixels.tobytes(), pixels) for pixels in every])
 
     def verify(self) -> list[Problem]:
-        """Check the image files. Returns all that was mended or passed over in this dataset."""
+        """Checks the image files. Returns all that was mended or skipped in this dataset."""
         return []
 
 

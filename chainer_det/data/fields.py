@@ -44,7 +44,7 @@ class FieldList:
             self._outlines[row] = msgspec.json.encode(outline)
 
     def add_corners(self, row: int, coordinates: Sequence[float], is_turned: bool = True) -> None:
-        """An upright box is a turned box too, but does not show that the dataset has any."""
+        """Adds four corners. Only a box that `is_turned` makes the field `available`."""
         if is_turned:
             self.available.add("corners")
         if "corners" in self.wanted:

@@ -1,4 +1,4 @@
-"""Fingerprints, which recognise an image after it was renamed, copied, saved again or resized.
+"""Computes fingerprints, which recognise an image that was renamed, saved again or resized.
 
 Runs store them, so how they are computed is part of the format of weights files.
 """

@@ -164,7 +164,7 @@ def _cuts(pool: Pool, group: np.ndarray, n_wanted: int) -> Iterator[np.ndarray]:
 
 
 def _neighbours(pool: Pool, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return masks of all that are near the masked `images`, and of the nearby frames alone."""
+    """Mark what is near the marked `images`: in looks or in time, and then in time alone."""
     in_time = np.zeros(len(images), bool)
     for clip in pool.clips:
         width = min(math.ceil(len(clip) / 20), MAX_GAP)
@@ -176,7 +176,7 @@ def _neighbours(pool: Pool, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _leave_gaps(pool: Pool, roles: np.ndarray, role: Role) -> None:
-    """Keep the neighbours of held-out images out of training."""
+    """Keep the neighbours of held-out images out of training, unless too little would remain."""
     is_near, is_gap = _neighbours(pool, roles == role)
     is_new, is_trained = roles == Role.NEW, np.isin(roles, (Role.TRAIN, Role.NEW))
     classes = pool.count_classes(np.flatnonzero(is_trained)).keys()

@@ -1,4 +1,4 @@
-"""The one image reader, for training and prediction alike.
+"""Reads image files, for training and prediction alike.
 
 The content decides the format, not the extension. An `ImageRule` decides the rest.
 """
@@ -40,7 +40,7 @@ _INVERSE_ORIENTATION = {6: 8, 8: 6}  # Each of the others undoes itself.
 
 @dataclass(frozen=True)
 class ImageRule:
-    """How files become 8-bit RGB. A run saves its rule, and predicts by it."""
+    """Says how files become 8-bit RGB. A run saves its rule, and predicts by it."""
 
     exif: Exif = "apply"
     pixel_range: PixelRange = "high_byte"
@@ -56,6 +56,8 @@ DEFAULT_RULE = ImageRule()
 
 
 class Probe(NamedTuple):
+    """What `probe` has found out about an image file."""
+
     size: tuple[int, int]  # Height and width, as `read_pixels` returns them.
     turned: bool  # Whether the EXIF tag swapped the two.
     format: str
@@ -200,7 +202,7 @@ def _why_unidentified(path: str | Path) -> str:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """Call this before decoding, which removes a TIFF's tag."""
+    """Returns the EXIF orientation. Call this before decoding, which removes a TIFF's tag."""
     if image.format != "TIFF" and "exif" not in image.info:
         return 1
     try:

@@ -9,7 +9,8 @@ import numpy as np
 
 from chainer_det.data.fingerprints import roboflow_source
 
-# Distances between looks, in bits of 256. Unrelated pictures are about 128 apart.
+# A look is the 256-bit hash of a thumbnail. These are distances between looks, in bits.
+# Unrelated pictures are about 128 apart.
 SAME = 4  # One picture, saved again or resized.
 NEAR = 20  # A correlation of 0.97.
 SAME_SCENE = 64  # A correlation of 0.7.

@@ -1,4 +1,4 @@
-"""Class names: when two spellings are one class."""
+"""Decides when two spellings of a name are one class."""
 
 import re
 import unicodedata

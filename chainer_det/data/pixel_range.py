@@ -28,7 +28,7 @@ def choose_range(extremes: Sequence[tuple[float, float]]) -> PixelRange:
 
 
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
-    """Values outside the range are clipped, and NaN becomes 0."""
+    """Scales the range to 0 to 255. Values outside it are clipped, and NaN becomes 0."""
     if isinstance(pixel_range, str):
         if values.dtype.kind == "f" or values.min() < 0 or values.max() > 0xFFFF:
             kind = "floating-point" if values.dtype.kind == "f" else "signed or 32-bit"

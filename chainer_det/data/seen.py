@@ -1,4 +1,4 @@
-"""The record of which images a set of weights has trained on, and which were held out."""
+"""Records which images a set of weights has trained on, and which were held out."""
 
 import enum
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ ROW = np.dtype([("print", FINGERPRINT), ("role", np.uint8)])
 
 
 class Role(enum.IntEnum):
-    """What became of an image. Of two roles for one image, the lower counts."""
+    """Says what an image was used for. If it has two roles, the lower one counts."""
 
     TRAIN = 0
     GAP = 1  # A frame between the trained and the held-out part of a clip.
@@ -24,7 +24,7 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True)
 class SeenImages:
-    """One row an image. `holdouts` has the fraction and the seed that chose each held-out split."""
+    """Has a row for each image. `holdouts` has the fraction and seed of each held-out split."""
 
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
     holdouts: Mapping[str, list[float]] = field(default_factory=dict)

@@ -29,7 +29,7 @@ _ON_PURPOSE = "To score images that are trained on, on purpose, set data.overlap
 
 @dataclass(frozen=True)
 class Guard:
-    """What the splits must be kept apart from, and how."""
+    """Says which earlier images the splits must be kept apart from, and how."""
 
     # Returns the record of the weights at hand. It gets the first split's images, if any.
     recall: Callable[[Pool | None], SeenImages] = lambda _: SeenImages()
@@ -39,11 +39,11 @@ class Guard:
 
 @dataclass
 class Separation:
-    """`kept` has each split's positions in its own dataset, or for a Holdout in `train`."""
+    """`kept` lists the images of each split by position. A Holdout's are positions in `train`."""
 
     kept: dict[str, np.ndarray] = field(default_factory=dict)
     problems: list[tuple[str, Problem]] = field(default_factory=list)
-    seen: SeenImages = field(default_factory=SeenImages)  # Once this data has been trained on.
+    seen: SeenImages = field(default_factory=SeenImages)  # The record after this training.
 
     def report(self, split: str, kind: str, pool: Pool, images: np.ndarray) -> None:
         if len(found := np.flatnonzero(images)):
@@ -117,6 +117,7 @@ def separate(
 def _unseen(
     split: str, pools: Mapping[str, Pool], seen: SeenImages, overlap: Overlap, result: Separation
 ) -> np.ndarray:
+    """Return the positions of the images of `split` that may be scored."""
     pool = pools[split]
     is_seen = seen.roles_of(pool.prints) <= Role.GAP
     if "train" in pools and overlap != "drop_from_train":

@@ -1,4 +1,4 @@
-"""A generated dataset, for trying things out without a download."""
+"""Generates a dataset of shapes, for trying things out without a download."""
 
 from collections.abc import Sequence
 

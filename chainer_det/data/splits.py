@@ -1,4 +1,4 @@
-"""From the datasets that a config names to training and validation data with one class list."""
+"""Joins the datasets that a config names into splits that share one list of classes."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,8 +34,8 @@ class Splits:
     datasets: dict[str, Any] = field(default_factory=dict)
     problems: dict[str, list[Problem]] = field(default_factory=dict)
     label_names: tuple[str, ...] = ()
-    seen: SeenImages = field(default_factory=SeenImages)  # Once `train` has been trained on.
-    settings: Mapping[str, Any] = field(default_factory=dict)  # Those that build the same again.
+    seen: SeenImages = field(default_factory=SeenImages)  # The record after this training.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # They rebuild these same splits.
 
 
 def combine(

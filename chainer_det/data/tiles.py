@@ -1,4 +1,4 @@
-"""The `tiles` key of a config: large images are trained on, and searched, in square parts."""
+"""Cuts large images into square tiles for training and prediction, as the key `tiles` asks."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ _SMALLEST_VISIBLE_SHARE = 0.01  # Of an image's side. A smaller box vanishes in 
 
 @dataclass(frozen=True)
 class Tiles:
-    """Both are in the image's pixels. `overlap` is by default a fifth of `size`."""
+    """`size` and `overlap` count the image's pixels. The default overlap is a fifth of a tile."""
 
     size: Count
     overlap: Natural | None = None

@@ -1,4 +1,4 @@
-"""Lets a ChainerCV-style dataset of the user's stand wherever ours do."""
+"""Checks a user's ChainerCV-style dataset, and gives it the methods of the built-in ones."""
 
 from collections.abc import Sequence
 

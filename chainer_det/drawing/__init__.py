@@ -1,1 +1,1 @@
-"""Pictures from plain arrays."""
+"""Draws pictures and charts. It knows neither models nor datasets."""

@@ -1,4 +1,4 @@
-"""Line plots."""
+"""Writes a line plot to a file."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Charts and photos as `data:` addresses, for an HTML page that needs no other file."""
+"""Encodes charts and photos as `data:` addresses, for an HTML page that needs no other file."""
 
 import base64
 import io

@@ -1,1 +1,1 @@
-"""Scores from plain arrays."""
+"""Scores detections against annotations. It knows neither models nor datasets."""

@@ -114,14 +114,14 @@ class Analysis:
         )
 
     def precision_and_recall(self, label: int, threshold: Threshold) -> tuple[float, float]:
-        """Returns both. The precision is NaN without detections, and the recall without boxes."""
+        """Scores a class. Its precision is NaN without detections, and its recall without boxes."""
         outcome = self._outcome[(self._label == label) & self._reach(threshold)]
         n_hits = np.sum(outcome >= 0)
         with np.errstate(invalid="ignore"):
             return n_hits / np.sum(outcome != IGNORED), n_hits / self.n_boxes[label]
 
     def suspects(self, threshold: Threshold) -> list[Suspect]:
-        """Returns one for each object, surest first. Duplicates and loose boxes do not count."""
+        """Returns the likely label errors, surest first, without duplicates and loose boxes."""
         rows = self._false_alarms(threshold)
         own, other = nearest(self._found.only(rows), self._true, np.ones_like(self._scored))
         # How sure the model is of each true box's own class. The extra entry is for NO_BOX.

@@ -1,4 +1,4 @@
-"""COCO's twelve scores, as pycocotools computes them."""
+"""Computes COCO's twelve scores, as pycocotools does."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""TIDE's kinds of error, and how much AP50 each costs."""
+"""Sorts false detections into TIDE's kinds of error, and computes how much AP50 each costs."""
 
 from typing import NamedTuple
 

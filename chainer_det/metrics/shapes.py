@@ -1,4 +1,4 @@
-"""COCO's AP with any measure of overlap, such as that of masks, turned boxes or keypoints."""
+"""Computes COCO's AP with any measure of overlap: of masks, rotated boxes or keypoints."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Pascal VOC's average precision, as ChainerCV computes it."""
+"""Computes Pascal VOC's average precision, as ChainerCV does."""
 
 from collections.abc import Sequence
 
@@ -57,5 +57,5 @@ def _best_first(rows: np.ndarray, score: np.ndarray) -> np.ndarray:
 
 
 def _inclusive(boxes: Boxes) -> Boxes:
-    """VOC counts the last row and column as inside."""
+    """Adds a row and a column to each box, since VOC counts the last ones as inside."""
     return boxes._replace(bbox=boxes.bbox + np.array([0, 0, 1, 1]))

@@ -1,1 +1,1 @@
-"""The types that every other part passes around: boxes, objects and samples."""
+"""Defines the types that every other part passes around: boxes, objects and samples."""

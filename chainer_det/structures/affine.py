@@ -1,4 +1,4 @@
-"""Affine maps of an image's plane. A point is `(y, x)` in pixels, from the top left corner."""
+"""Maps an image's plane affinely. A point is `(y, x)` in pixels, from the top left corner."""
 
 import math
 from dataclasses import dataclass

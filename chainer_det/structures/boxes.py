@@ -1,4 +1,4 @@
-"""Box geometry, and the names of array types. A box is `(y_min, x_min, y_max, x_max)` in pixels."""
+"""Measures boxes, and names array types. A box is `(y_min, x_min, y_max, x_max)` in pixels."""
 
 import math
 

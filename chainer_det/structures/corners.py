@@ -1,4 +1,4 @@
-"""The field for turned boxes."""
+"""Defines the field that holds rotated boxes, and measures their areas."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Corners(Field):
         return type(self)(np.full((n, 4, 2), np.nan, np.float32))
 
     def transformed(self, affine: Affine) -> Self:
-        """Corners that run clockwise still do so in a mirrored image."""
+        """Moves the corners. Those that run clockwise still do so in a mirrored image."""
         points = affine.points(self.points).astype(np.float32)
         return type(self)(points[:, [1, 0, 3, 2]] if affine.mirrors else points)
 

@@ -1,4 +1,4 @@
-"""The objects of one image, labelled or predicted: a table with one row for each object."""
+"""Holds the objects of one image, labelled or predicted, in a table with a row for each."""
 
 import abc
 from collections.abc import Sequence

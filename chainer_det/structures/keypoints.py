@@ -1,4 +1,4 @@
-"""The field for keypoints, with their names and the pairs that a mirror swaps."""
+"""Defines the field that holds keypoints, with their names and the pairs that a mirror swaps."""
 
 import re
 from collections.abc import Sequence

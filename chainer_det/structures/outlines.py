@@ -1,4 +1,4 @@
-"""The field for the pixels that each object covers: polygons or run lengths."""
+"""Defines the field that holds the pixels of each object, as polygons or run lengths."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -36,12 +36,12 @@ class Outlines(Field):
 
     @classmethod
     def of(cls, segmentations: Iterable[Segmentation]) -> Self:
-        """For a binary mask, pass `Patch(top, left, pixels).run_lengths()`."""
+        """Encodes each row. For a binary mask, pass `Patch(top, left, pixels).run_lengths()`."""
         return cls.of_json([msgspec.json.encode(own) for own in segmentations])
 
     @classmethod
     def of_json(cls, texts: Sequence[Any]) -> Self:
-        """Each of `texts` is a buffer, such as bytes."""
+        """Takes the JSON text of each row, as bytes or another buffer."""
         edges = np.concatenate([[0], np.fromiter(map(len, texts), int, len(texts)).cumsum()])
         return cls(
             np.frombuffer(b"".join(texts), np.uint8),

@@ -1,4 +1,4 @@
-"""COCO's run lengths, to and from the small part of an image that an object covers."""
+"""Converts between COCO's run lengths and the small part of an image that an object covers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

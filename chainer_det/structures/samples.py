@@ -1,4 +1,4 @@
-"""One image's annotations, what goes into a model for it, and what comes out."""
+"""Defines an image's annotations, the sample that a model learns from, and its prediction."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ class Record:
 
     @classmethod
     def of(cls, file: str | None, id: int | str, size: Size, instances: Instances) -> Self:
-        """By default no object is flagged, and each has the area of its box."""
+        """Makes a record. By default no object is flagged, and each has the area of its box."""
         fields, bbox = dict(instances.fields), instances.bbox
         difficult, crowd = (
             fields.pop(name) if name in fields else np.zeros(len(bbox), bool)
@@ -104,7 +104,7 @@ class Prediction:
         return replace(self, instances=sure, image_labels=labels)
 
     def labels_and_scores(self) -> tuple[Array, Array]:
-        """Returns those of the image's classes, likeliest first, or else those of its objects."""
+        """Returns the image's classes, likeliest first, or else its objects', with the scores."""
         if (scores := self.image_labels) is None:
             return self.instances.label, self.instances.score
         order = np.argsort(-scores, kind="stable").astype(np.int32)

@@ -1,4 +1,4 @@
-"""The lowest score that a detection needs, which may differ by class."""
+"""Defines the lowest score that a detection needs, which may differ by class."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from chainer_det.structures.boxes import Array
 
 
 class Threshold(NamedTuple):
-    value: float  # The common one, which a class has unless it was given its own.
-    by_label: tuple[float, ...] = ()  # Each class's, or none if all have the common one.
+    value: float  # The common threshold, which applies to a class without its own.
+    by_label: tuple[float, ...] = ()  # One for each class. Empty if all have the common one.
     source: str = ""  # Where it comes from, in words.
 
     @property

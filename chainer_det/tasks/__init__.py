@@ -1,1 +1,1 @@
-"""What a model can answer about an image, with one file for each task."""
+"""Defines what a model can answer about an image, with one file for each task."""

@@ -1,4 +1,4 @@
-"""The contract of a task, and the functions that apply all tasks of a model."""
+"""Defines the contract of a task, and the functions that apply all tasks of a model."""
 
 import abc
 import math

@@ -1,4 +1,4 @@
-"""The task of finding an upright box, a class and a score for each object."""
+"""Defines the task of finding an upright box, a class and a score for each object."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ Measured = tuple[Record, Instances]  # An image's annotations and its detections
 
 @dataclass(frozen=True)
 class Boxes(Task):
-    """The two settings are those of VOC's mAP."""
+    """Finds upright boxes. Its two settings apply only to VOC's mAP."""
 
     use_07_metric: bool = False
     iou_thresh: float = 0.5
@@ -212,11 +212,8 @@ class BoxResults(Results):
         }
 
     def _label_error(self, suspect: Suspect) -> Scores:
-        truth, found, box = (
-            self.truths[suspect.image],
-            self.detections[suspect.image],
-            suspect.true_box,
-        )
+        truth, found = self.truths[suspect.image], self.detections[suspect.image]
+        box = suspect.true_box
         return {
             "image_id": truth.id,
             "file_name": truth.file,

@@ -1,4 +1,4 @@
-"""The task of giving each pixel a class, with ChainerCV's scores for it."""
+"""Defines the task of giving each pixel a class, with ChainerCV's scores for it."""
 
 import math
 from collections.abc import Mapping, Sequence

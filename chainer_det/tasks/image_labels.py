@@ -1,4 +1,4 @@
-"""The task of giving a whole image one class, or any number of classes."""
+"""Defines the task of giving a whole image one class, or any number of classes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

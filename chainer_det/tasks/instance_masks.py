@@ -1,4 +1,4 @@
-"""The task of finding the pixels of each object, with COCO's scores for it."""
+"""Defines the task of finding the pixels of each object, with COCO's scores for it."""
 
 import functools
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class InstanceMasks(RegionTask):
         return super().draw(pixels, shown, label_names, enlarge)
 
     def arrays(self, found: Prediction) -> dict[str, Any]:
-        """A result adds `instance_masks` itself, since they need the size of its image."""
+        """Returns nothing. A result draws `instance_masks` itself, at the size of its image."""
         return {}
 
     def exported_field(self, output: Array, bbox: Array) -> Outlines:

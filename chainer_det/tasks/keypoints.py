@@ -1,4 +1,4 @@
-"""The task of placing named points on each object, with COCO's scores for it."""
+"""Defines the task of placing named points on each object, with COCO's scores for it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -121,7 +121,7 @@ class KeypointTask(ShapeTask):
 
 
 def _usual_sigmas(names: Sequence[str]) -> list[float]:
-    """Seventeen points without names are taken for COCO's, as YOLO's datasets have them."""
+    """Returns COCO's tolerances for its points, or 17 unnamed ones, and else equal tolerances."""
     if set(names) <= _COCO_SIGMAS.keys():
         return [_COCO_SIGMAS[name] for name in names]
     if list(names) == list(map(str, range(len(_COCO_SIGMAS)))):

@@ -1,4 +1,4 @@
-"""The task of turning each object's box to fit it, which is scored by the exact overlap."""
+"""Defines the task of turning each object's box to fit it. The exact overlap scores it."""
 
 from typing import Any, ClassVar
 

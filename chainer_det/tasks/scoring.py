@@ -1,4 +1,4 @@
-"""The one pass over a dataset that scores a model, for validation and for `eval`."""
+"""Scores a model in one pass over a dataset, for validation and for `eval`."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What the tasks share that give each box a shape: a mask, a turned box or keypoints."""
+"""Defines the base of the tasks that give each box a mask, a rotation or keypoints."""
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,12 +26,12 @@ Areas = Callable[[int, Array], tuple[ArrayLike, float, ArrayLike]]
 
 
 class ShapeTask(Task):
-    """Its shape is the one field in `fields`, in the labels and in a prediction alike."""
+    """Gives each box a shape, which labels and predictions hold in the one field of `fields`."""
 
     member = "instances"
     draws_boxes = True
     noun: ClassVar[str]  # What the shapes are called.
-    prefix: ClassVar[str]  # Of the names of the scores.
+    prefix: ClassVar[str]  # The names of the scores start with this.
     limit: ClassVar[int] = LIMIT  # COCO counts this many detections of one class in one image.
 
     @property
@@ -134,14 +134,14 @@ class ShapeTask(Task):
 
 
 class RegionTask(ShapeTask):
-    """Its shapes cover a part of the image, and are compared by their IoU."""
+    """A task whose shapes cover a part of the image, and are compared by their IoU."""
 
     @abc.abstractmethod
     def areas(self, true: Any, found: Any, size: Size) -> Areas:
         """Returns the function that measures the two fields' shapes, in an image of `size`."""
 
     def overlaps(self, truth: Record, has_shape: Array, found: Instances) -> Overlaps:
-        """An object without a shape is compared by its box."""
+        """Compares the shapes by IoU, and an object without a shape by its box."""
         of_shapes = self.areas(truth.fields[self.field], found.fields[self.field], truth.size)
 
         def ious(row: int, rows: Array) -> Array:

@@ -1,1 +1,1 @@
-"""Box-aware augmentations."""
+"""Augments an image together with its objects and its mask."""

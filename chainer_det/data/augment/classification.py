@@ -1,4 +1,4 @@
-"""Augmentations for classifiers, and the scene that carries an image's classes through them."""
+"""Augments a classifier's images, in a scene that carries their classes along."""
 
 import math
 from typing import cast

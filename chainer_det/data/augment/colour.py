@@ -1,4 +1,4 @@
-"""Augmentations that change colours."""
+"""Defines the augmentations that change colours."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Darknet's augmentations for detection. Its flip is `RandomFlip`."""
+"""Defines Darknet's augmentations for detection. Its flip is `RandomFlip`."""
 
 import functools
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Augmentations that move pixels and boxes. Those of SSD's recipe draw as ChainerCV's do."""
+"""Defines the augmentations that move pixels and boxes. SSD's follow ChainerCV's distributions."""
 
 from collections.abc import Sequence
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Augmentations that make one example out of several."""
+"""Defines the augmentations that make one example out of several."""
 
 import abc
 import itertools
@@ -72,7 +72,7 @@ class Mosaic(Mixing):
 
 
 def _blended_mask(own: Sample, other: Sample) -> Array | None:
-    """An object covers the other image's background. Two different classes make a pixel void."""
+    """Joins two masks. An object covers background, and two different classes give void."""
     first, second = own.class_mask, other.class_mask
     if first is None or second is None:
         return None if first is second else np.full(own.size, VOID, np.int16)

@@ -1,4 +1,4 @@
-"""A sample whose augmentations are noted but not yet carried out.
+"""Notes the augmentations of a sample, and carries them out together at the end.
 
 Cropping, padding and flipping only move numbers. `render` then resizes once, in uint8, and
 recolours the small result, which is many times cheaper than doing each step at full size.

@@ -1,1 +1,1 @@
-"""From a path in a config to dataset nodes: which format lies there, and with which splits."""
+"""Finds which format and which splits lie at a path, and writes the config's nodes for them."""

@@ -1,4 +1,4 @@
-"""Stops where a path has several readings, or its reading leaves labelled images out.
+"""Asks the user to choose if a path can be read in several ways, or labels would be left out.
 
 The error lists the overrides for each choice.
 """
@@ -43,7 +43,7 @@ class Accounts:
         self._inventory = Inventory(root) if root else None
 
     def unread(self, export: Export) -> dict[str, Unread]:
-        """Is empty if the export's own files are faulty, since its reader then explains that."""
+        """Returns the files that `export` leaves out, or none if its reader has a fault to tell."""
         with contextlib.suppress(UserError):
             found = self._inventory.unread_by(self._nodes_of(export)) if self._inventory else {}
             return {file: u for file, u in found.items() if self._split in (None, u.split)}
@@ -63,7 +63,7 @@ class Accounts:
         )
 
     def choices(self, exports: list[Export], may_validate: bool = False) -> list[Choice]:
-        """Returns the exports, after a completed one if each leaves images out."""
+        """Offers each export. If all leave images out, one that is completed comes first."""
         exports, rest = exports[:MAX_CHOICES_SHOWN], exports[MAX_CHOICES_SHOWN:]
         unread = list(map(self.unread, exports))
         if not any(unread) or not self._inventory:
@@ -94,6 +94,7 @@ class Accounts:
 def question(
     problem: str, choices: list[Choice], overrides_for: Callable[[Export], Overrides]
 ) -> UserError:
+    """Returns an error that states `problem`, and has a line of overrides for each choice."""
     lines = [f"{problem}. Choose one of these, as overrides or in the config:"]
     for export, purpose in choices[:MAX_CHOICES_SHOWN]:
         overrides = (

@@ -54,7 +54,7 @@ class Unread(NamedTuple):
 
 
 class Inventory:
-    """Files are known by their path with the links among its folders resolved."""
+    """Lists the files under `root`. It knows each by its path with linked folders resolved."""
 
     def __init__(self, root: Path) -> None:
         self.root = Path(os.path.realpath(root))

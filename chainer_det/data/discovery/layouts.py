@@ -1,4 +1,4 @@
-"""The ways in which tools lay out an export, and the dataset nodes that read each."""
+"""Recognises how a tool has laid out its export, and returns the dataset nodes that read it."""
 
 import html
 import os
@@ -112,8 +112,9 @@ def why_no_export(path: Path) -> str:
 
 
 def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:
+    """Returns the exports in the folder itself and, `with_splits`, in its `train` and the like."""
     found = [*yolo_exports_in(folder), *_file_for_each_image(folder), *_file_for_all_images(folder)]
-    # `predict` lists classes that it did not find too. Others' lists may be a tool's stock one.
+    # The list that `predict` writes has all classes. Any other may be a tool's stock list.
     class_list = folder.path / "classes.txt"
     if os.path.isfile(class_list) and os.path.isfile(folder.path / MANIFEST):
         for node in (node for export in found for nodes in export.values() for node in nodes):
@@ -171,7 +172,7 @@ def _gather(parts: Iterable[tuple[str, str, list[Node]]]) -> list[Export]:
 
 
 def _without_trainval(export: Export) -> Export:
-    """`trainval` holds the validation images too, so it serves only if there is no `train`."""
+    """Uses `trainval` only if there is no `train`, since it holds the validation images too."""
     rest = {split: nodes for split, nodes in export.items() if split != "trainval"}
     if "trainval" in export and "train" not in export:
         rest.pop("valid", None)
@@ -180,7 +181,7 @@ def _without_trainval(export: Export) -> Export:
 
 
 def _prefer_divided(exports: list[Export]) -> list[Export]:
-    """Beside its own splits, an undivided dataset is what they were made from."""
+    """Drops an undivided dataset that lies beside splits of its format, as it is their source."""
     divided = {_type_of(export) for export in exports if "train" in export}
     return [e for e in exports if WHOLE not in e or _type_of(e) not in divided]
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__package__)
 
 
 def spell_out_for_training(data: object, place: Place) -> object:
-    # The checker names misspellings.
+    """Like `spell_out`, but requires training data. The checker reports a misspelt key."""
     if isinstance(data, dict) and not any(nearest(key, ["train", PATH]) for key in data):
         raise UserError(
             f"{place}: the key `train` is missing. Point at your images and annotations: data=PATH"
@@ -109,7 +109,7 @@ def _add_joined_splits(data: Section, paths: object, place: Place, trains: bool)
 def _add_splits(
     data: Section, written: object, place: Place, trains: bool, holds_out: bool = True
 ) -> None:
-    """Splits that the config gives itself stay. One without a `type` holds options."""
+    """Adds the splits found at a path. The config's own win, or add options if without `type`."""
     path, exports = _exports_at(written, place)
     options = {
         split: given
@@ -162,7 +162,7 @@ def _require_one_reading(
 
 
 def _own(options: Options, split: str, nodes: list[Node]) -> Mapping[str, object]:
-    """Returns a split's options. A held-out part is read as `train` is, so it needs none alike."""
+    """Returns a split's options. A Holdout is cut from `train`, so it drops those they share."""
     own, train = options.get(split, {}), options.get("train", {})
     if nodes != _HOLDOUT:
         return own
@@ -188,6 +188,7 @@ def _options_of(options: Mapping[str, object], position: int) -> Section:
 
 
 def _for_training(export: Export) -> Export:
+    """Trains on an undivided export, and adds a Holdout if there is no validation split."""
     splits = {"train": export.get(WHOLE), "valid": _HOLDOUT, **export}
     return {split: nodes for split in DATASET_KEYS if (nodes := splits.get(split))}
 
@@ -204,7 +205,7 @@ def _exports_at(written: object, place: Place) -> tuple[Path, list[Export]]:
 
 
 def _announced(place: Place, nodes: list[Node], options: Mapping[str, object]) -> object:
-    """Returns the value for a config: the found nodes, with the user's own options."""
+    """Logs the nodes that were found, and returns them with the user's options for the config."""
     origin, items = replace(place.origin, text=None), Items()
     if beyond := [key for key in options if str(key).isdecimal() and int(key) >= len(nodes)]:
         raise UserError(f"{place}.{beyond[0]}: {len(nodes)} datasets were found, numbered from 0")

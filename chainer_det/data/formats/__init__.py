@@ -1,1 +1,1 @@
-"""One reader for each annotation format. Readers only read; `cleaning.py` judges."""
+"""Has one reader for each annotation format. `validation/` checks what they have read."""

@@ -1,4 +1,4 @@
-"""The class names of ChainerCV's detection datasets, which do not carry them."""
+"""Finds the class names of ChainerCV's detection datasets, which do not carry them."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ class _Categories(msgspec.Struct):
 
 
 def chainercv_label_names(dataset: object) -> tuple[str, ...] | None:
-    """Also of a slice or a concatenation. None for any other dataset."""
+    """Returns the names for ChainerCV's VOC or COCO dataset, even sliced or joined, or None."""
     if isinstance(dataset, SlicedDataset | datasets.SubDataset):
         return chainercv_label_names(dataset._dataset)
     if isinstance(dataset, sliceable.ConcatenatedDataset | datasets.ConcatenatedDataset):

@@ -1,4 +1,4 @@
-"""COCO: one JSON file for all images."""
+"""Reads COCO's format, which has one JSON file for all images."""
 
 import contextlib
 import gc
@@ -39,7 +39,7 @@ from chainer_det.structures.keypoints import HIDDEN, UNLABELLED, VISIBLE
 BoxFormat = Literal["xywh", "xyxy"]
 CrowdMasks = Literal["auto", "crowds", "objects"]
 
-_CHUNK = 1000  # So few annotations stay in the processor's cache from one pass to the next.
+_CHUNK = 1000  # Annotations. So few stay in the processor's cache from one pass to the next.
 _NONZERO = re.compile(rb"[1-9]")
 _CVAT_LICENCES = [{"name": "", "id": 0, "url": ""}]
 
@@ -120,6 +120,7 @@ def labelled_names(path: Path, encoding: str | None) -> list[str]:
 
 
 def _settle_crowd_masks(table: Annotations, file: _File, path: Path, meaning: CrowdMasks) -> None:
+    """Decides whether run lengths that are marked `iscrowd` are crowds or ordinary objects."""
     entries = file.annotations or []
     masks = table.crowd.copy()
     masks[masks] = [may_be_brush_mask(entries[line]) for line in table.line[masks].tolist()]
@@ -135,9 +136,7 @@ def _settle_crowd_masks(table: Annotations, file: _File, path: Path, meaning: Cr
         table.crowd = table.crowd & ~masks
         if meaning == "auto":
             table.report("masks marked `iscrowd` read as objects (see `crowd_masks`)", masks)
-    elif (
-        masks.mean() > 0.25 and masks.sum() >= 10
-    ):  # In COCO itself, one annotation in a hundred is a crowd.
+    elif masks.mean() > 0.25 and masks.sum() >= 10:  # COCO itself has 1% of crowds.
         raise UserError(
             f"{path}: {masks.sum()} of {len(masks)} annotations are masks marked `iscrowd`, as "
             "CVAT marks all that are drawn with a brush.\n"
@@ -147,7 +146,7 @@ def _settle_crowd_masks(table: Annotations, file: _File, path: Path, meaning: Cr
 
 
 def _project_row(file: _File, table: Annotations) -> list[int]:
-    """Returns Roboflow's row for the project, where it was renumbered or its children renamed."""
+    """Finds Roboflow's category for the project in the files where `_real_categories` cannot."""
     listed = file.categories or []
     if len(listed) < 2 or table.category_ids != [category.id for category in listed]:
         return []
@@ -271,10 +270,8 @@ def _read_boxes(
             elif entry.image_id is None or entry.category_id is None:
                 problems.add("boxes without an image_id or a category_id dropped", [where])
             else:
-                values[line], usable[line] = (
-                    (*box.corners, box.area, box.difficult, box.crowd),
-                    True,
-                )
+                values[line] = *box.corners, box.area, box.difficult, box.crowd
+                usable[line] = True
                 if box.turned:
                     fields.add_corners(line, box.turned, bool(box.degrees))
                 if box.degrees and "corners" not in fields.wanted:
@@ -319,7 +316,7 @@ def _positions(
 
 
 def _real_categories(categories: list[_Category], label: np.ndarray) -> list[bool]:
-    """Roboflow lists the project itself as an unused first category, the parent of the rest."""
+    """Marks all but Roboflow's category for the project: the unused parent with the id 0."""
     used = np.bincount(label, minlength=len(categories)) > 0
     return [
         bool(is_used)

@@ -1,4 +1,4 @@
-"""One COCO annotation's box and flags, as different tools write them."""
+"""Reads the box and the flags of a COCO annotation, as different tools write them."""
 
 import itertools
 import math
@@ -79,10 +79,8 @@ def read_box(entry: Annotation, is_xyxy: bool | None, where: str, problems: Prob
         if corners is None:
             return None
         problems.add("boxes taken from their segmentation, as `bbox` is empty", [where])
-    difficult = _is_set(entry.ignore, where, "ignore") or _is_set(
-        entry.difficult, where, "difficult"
-    )
-    crowd = _is_set(entry.iscrowd, where, "iscrowd") or _is_set(entry.is_crowd, where, "is_crowd")
+    difficult = any(_is_set(getattr(entry, key), where, key) for key in ("ignore", "difficult"))
+    crowd = any(_is_set(getattr(entry, key), where, key) for key in ("iscrowd", "is_crowd"))
     has_angle = optional_number(entry.rotation) or optional_number(entry.angle)
     turned, degrees = None, 0.0
     for key, value in entry.attributes.items() if isinstance(entry.attributes, dict) else ():

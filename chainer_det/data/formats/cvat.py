@@ -1,4 +1,4 @@
-"""CVAT for images: one XML file for all images."""
+"""Reads "CVAT for images", which has one XML file for all images."""
 
 import math
 from pathlib import Path
@@ -167,7 +167,7 @@ def _points(element: Element, where: str) -> list[float]:
 
 
 def _run_lengths(text: str, corner: Pair, size: Size, where: str) -> RunLengths:
-    """CVAT counts the pixels of a mask's box row by row, and COCO column by column."""
+    """Converts CVAT's run lengths, which go row by row, to COCO's, which go by column."""
     try:
         turned = Patch.of(RunLengths((size[1], size[0]), list(map(int, text.split(",")))))
     except (ValueError, OverflowError) as error:

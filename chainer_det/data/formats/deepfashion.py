@@ -1,4 +1,4 @@
-"""DeepFashion's Category and Attribute Prediction benchmark."""
+"""Reads DeepFashion's Category and Attribute Prediction benchmark."""
 
 from pathlib import Path
 from typing import Unpack

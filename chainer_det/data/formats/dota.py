@@ -1,4 +1,4 @@
-"""DOTA: one text file an image, with four corners, a class and a difficulty on each line."""
+"""Reads DOTA's text files. Each line has four corners, a class and a difficulty."""
 
 import re
 from pathlib import Path

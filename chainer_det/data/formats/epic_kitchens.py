@@ -1,4 +1,4 @@
-"""The object labels of EPIC-Kitchens 2018."""
+"""Reads the object labels of EPIC-Kitchens 2018."""
 
 import re
 from collections.abc import Iterator

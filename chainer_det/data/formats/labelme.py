@@ -1,4 +1,4 @@
-"""LabelMe: one JSON file an image."""
+"""Reads LabelMe's format, which has one JSON file for each image."""
 
 import base64
 import hashlib
@@ -132,7 +132,7 @@ def _read(path: Path, encoding: str | None) -> _File | None:
 
 
 def _find_image(path: Path, content: _File, twins: list[str], elsewhere: ImageFolder | None) -> str:
-    """`twins` are the images beside the JSON file that have its name."""
+    """Returns the image's path. `twins` are the images beside the JSON file that have its name."""
     written = (content.image_path or "").replace("\\", "/")
     name = (path_parts(written) or [f"{path.stem}.jpg"])[-1]
     named = os.path.join(path.parent, written or name)

@@ -1,4 +1,4 @@
-"""CSV: one row a box."""
+"""Reads a CSV file that has one row for each box."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Pascal VOC: one XML file an image."""
+"""Reads Pascal VOC's format, which has one XML file for each image."""
 
 import math
 import os
@@ -204,7 +204,7 @@ def _read_annotation(path: Path, encoding: str | None) -> Element:
 
 
 def _find_image(folder: ImageFolder, id: str, tree: Element) -> str:
-    """The XML file's own name comes first, since `<filename>` goes stale when files are renamed."""
+    """Looks for the XML file's own name first, since `<filename>` goes stale after a renaming."""
     written = tree.text_of("filename")
     same_stem = fold(without_image_suffix(written)) == fold(os.path.basename(id))
     # Only the suffix is taken from it, since its letter case may be another image's.
@@ -245,7 +245,7 @@ def _add_objects(gathered: AnnotationList, image: int, path: Path, tree: Element
         degrees = optional_number(attributes.get("rotation"))
         for box in boxes:
             corners, radians = _corners(box, f"{path}:{box.line}")
-            # `predict` says so. Elsewhere 1 is subtracted from the maxima too, as in ChainerCV.
+            # Only `predict` writes this tag. Without it the maxima lose 1 too, as in ChainerCV.
             if tree.text_of("maxima") == "inclusive":
                 corners = (corners[0], corners[1], corners[2] + 1, corners[3] + 1)
             radians += math.radians(degrees)

@@ -1,4 +1,4 @@
-"""YOLO: one text file an image, with coordinates as shares of the image's size."""
+"""Reads YOLO's text files, one for each image, whose coordinates are shares of its size."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -142,7 +142,7 @@ class _LabelRows:
         self._gathered, self._numbering, self._has_keypoints = gathered, numbering, has_keypoints
         self._maybe_tracked: list[_MaybeTracked] = []
         self._has_polygons, self._keypoints = False, keypoints
-        self._has_other_polygons = False  # Than those of four corners, which are turned boxes.
+        self._has_other_polygons = False  # Whether any lacks the four corners of a turned box.
 
     def add(self, image: int, path: str) -> None:
         labels = self._numbering[os.path.dirname(path)]
@@ -163,7 +163,7 @@ class _LabelRows:
                     self._gathered.fields.add_keypoints(row, points)
 
     def finish(self) -> Annotations:
-        """Rows of seven values are a tracker's boxes if the dataset has no other polygon."""
+        """Returns the annotations. Without any polygon, rows of seven values are tracked boxes."""
         annotations = self._gathered.finish()
         annotations.normalized = True
         if self._has_keypoints:
@@ -204,7 +204,7 @@ class _LabelRows:
 
 
 def _keypoints(fields: list[str], shape: KeypointShape, where: str) -> dict[str, Keypoint]:
-    """Without a visibility, a point counts as labelled unless it is negative or at 0, 0."""
+    """Reads the points. One without a visibility is labelled unless it is negative or at 0, 0."""
     if len(fields) != len(shape.names) * shape.n_values:
         raise UserError(
             f"{where}: `kpt_shape` asks for {len(shape.names)} points of {shape.n_values} values "

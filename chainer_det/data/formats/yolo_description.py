@@ -1,4 +1,4 @@
-"""A YOLO dataset's classes and the paths of its splits, from whichever file describes it."""
+"""Reads a YOLO dataset's classes and the paths of its splits from the file that describes it."""
 
 import functools
 import os
@@ -48,7 +48,7 @@ class _Located(NamedTuple):
 
 
 class Description:
-    """Ultralytics' `data.yaml`, Darknet's `obj.data`, or a list of classes beside the images."""
+    """Reads Ultralytics' `data.yaml`, Darknet's `obj.data`, or a plain list of classes."""
 
     def __init__(self, data: Path, beside_first: bool = False) -> None:
         self.path = _find_description(data) if data.is_dir() else data
@@ -237,7 +237,7 @@ def _existing_in_any_case(path: Path) -> Path | None:
 
 
 def _without_dots(path: Path) -> Path:
-    """Keeps links where that leads to the same place, since labels may lie beside the link."""
+    """Removes `..`, but keeps links where it can, since labels may lie beside a link."""
     short = Path(os.path.normpath(path))
     return short if short.exists() and short.samefile(path) else path.resolve()
 
@@ -274,7 +274,7 @@ def _root_of_class_list(path: Path) -> Path:
 
 
 def _splits_in(folder: Path) -> dict[str, object]:
-    """Lists or folders named after splits. Without any, all images are `train`."""
+    """Returns the lists or folders named after splits. Without any, all images are `train`."""
     top = Listing(folder)
     images = top.child("images")
     inner = images and Listing(images)

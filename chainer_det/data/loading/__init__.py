@@ -1,1 +1,1 @@
-"""From a dataset to batches."""
+"""Turns a dataset into training batches."""

@@ -1,4 +1,4 @@
-"""The training iterator: this rank's share of each global batch, prepared ahead by workers."""
+"""Iterates over this rank's share of each global batch, which workers prepare ahead."""
 
 import contextlib
 import functools
@@ -50,7 +50,7 @@ class Loader(chainer.dataset.Iterator):
         self.iteration = 0
         self.seconds_waited = 0.0
         self._ahead: Batch | None = None
-        self._ends: list[int] = []  # The pipeline's, as the batches prepared ahead know them.
+        self._ends: list[int] = []  # `pipeline.ends()` as it was when the workers were forked.
         # Dealt out in turn, so that the ranks' parts of an accumulated batch belong together.
         self._share = slice(rank, None, n_ranks)
 

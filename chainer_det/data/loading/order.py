@@ -1,4 +1,4 @@
-"""Which samples make up each global batch, as a function of the iteration."""
+"""Chooses the samples of each global batch, as a function of the iteration."""
 
 import functools
 import itertools

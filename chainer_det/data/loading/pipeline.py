@@ -1,4 +1,4 @@
-"""Makes one training example: decode, augment, and encode for the train chain."""
+"""Makes one training example: it decodes, augments, and encodes for the train chain."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol

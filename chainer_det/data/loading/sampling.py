@@ -1,4 +1,4 @@
-"""How often each image comes up in an epoch: more often for rare classes, and for its tiles."""
+"""Repeats an image within an epoch if it shows a rare class, or has several tiles."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Forked processes that run one function, and hand arrays back through shared memory.
+"""Runs one function in forked processes, which hand arrays back through shared memory.
 
 Forking lets workers share the dataset without pickling or copying it. Their memory has no name
 in the file system and they watch their parent, so even `kill -9` leaves nothing behind.

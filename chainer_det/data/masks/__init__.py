@@ -1,1 +1,1 @@
-"""Class masks: from polygons, run lengths, label images and users' datasets."""
+"""Reads masks from polygons, run lengths, label images and users' datasets."""

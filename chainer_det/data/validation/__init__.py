@@ -1,1 +1,1 @@
-"""Checking and mending a dataset before training."""
+"""Checks and mends a dataset before training."""

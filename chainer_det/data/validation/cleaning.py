@@ -22,7 +22,7 @@ EMPTY = "empty boxes dropped"
 SIZE_ZERO = "images whose size is given as 0, and was read from the file"
 CROWDS = "crowd regions, which are not trained on"
 DIFFICULT = "boxes marked difficult, which only `use_difficult` trains on"
-_ENOUGH_TO_TELL = 10  # Boxes, which would hardly all fit a wrong reading.
+_ENOUGH_TO_TELL = 10  # So many boxes would hardly all fit a wrong reading.
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it mixes the bits of a number.
 _ROUNDING = 0.01  # In pixels.
 
@@ -59,11 +59,8 @@ def clean(annotations: Annotations, inverted: Inverted, repeated: Repeated) -> A
     else:
         _refuse_normalized(annotations)
         _refuse_corners_for_sizes(annotations, sizes)
-        bbox = (
-            annotations.bbox - annotations.first_pixel
-            if annotations.first_pixel
-            else annotations.bbox
-        )
+        shift = annotations.first_pixel
+        bbox = annotations.bbox - shift if shift else annotations.bbox  # A copy would take time.
     bbox = bbox.clip(-1e9, 1e9).astype(np.float32)
 
     clipped, has_area = clip_boxes(bbox, sizes)
@@ -113,7 +110,7 @@ def _settle_inverted(annotations: Annotations, inverted: Inverted) -> Annotation
 
 
 def _advice_on_inverted(annotations: Annotations, wrong: Array) -> str:
-    """Swapping would misread sizes that were taken for a corner, so it is not always offered."""
+    """Advises swapping the corners, unless the last two numbers are plainly a size."""
     first, last_two = annotations.bbox[:, :2], annotations.bbox[:, 2:]
     limit = 1.01 if annotations.normalized else annotations.sizes[annotations.image] + 2
     swap = (
@@ -181,7 +178,7 @@ def _refuse_corners_for_sizes(annotations: Annotations, sizes: Array) -> None:
 
 
 def _settle_repeated(annotations: Annotations, repeated: Repeated) -> Annotations:
-    """A box is repeated if an earlier one has the same image, class, corners, flags and fields."""
+    """Drops or keeps each box that repeats another's image, class, corners, flags and fields."""
     corners = np.ascontiguousarray(annotations.bbox).view(np.uint64)
     # Sorting one number for each box finds the few that need a closer look.
     digest = (corners[:, 0] * _ODD + corners[:, 1]) * _ODD + annotations.image.astype(np.uint64)

@@ -18,7 +18,7 @@ from chainer_det.runtime.progress import progress
 
 SKIPPED = "missing or unreadable images skipped"
 TURNED = "images whose size is given without their EXIF turn; their boxes are read as upright"
-N_SAMPLED = 64  # 8-bit JPEG and PNG images that are decoded. All other images are.
+N_SAMPLED = 64  # So many 8-bit JPEG and PNG images are decoded, and every other image.
 MIN_CONTRAST = 16  # Of 255. An image with less is nearly blank.
 _MAX_MEASURED = 1 << 18  # Pixels of one image.
 
@@ -128,6 +128,7 @@ def _images_whose_boxes_fit_one_way(annotations: Annotations) -> tuple[np.ndarra
 
 
 def _lacks_turn(stated: np.ndarray, found: Probe) -> bool:
+    """Return whether the stated size is the one that the image has before its EXIF turn."""
     return found.turned and tuple(stated[::-1]) == found.size != tuple(stated)
 
 
@@ -223,12 +224,12 @@ def report_lost_content(levels: list[Levels], pixel_range: PixelRange, problems:
 
 
 def _compresses_like_a_blank(file: str, found: Probe) -> bool:
-    """A JPEG of one colour takes about 0.016 bytes a pixel, and a PNG less."""
+    """Compare the file with one of a single colour, which takes 0.016 bytes a pixel or less."""
     return os.path.getsize(file) < 2000 + 0.02 * math.prod(found.size)
 
 
 def _ask_about_turn(annotations: Annotations, images: list[int]) -> str:
-    """Offer only the readings that the boxes allow."""
+    """Return the error for sizes that lack the EXIF turn, with the settings that fit the boxes."""
     unturned, upright = (
         np.intersect1d(fitting, images) for fitting in _images_whose_boxes_fit_one_way(annotations)
     )

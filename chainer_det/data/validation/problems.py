@@ -1,4 +1,4 @@
-"""What was wrong with a dataset, grouped by kind."""
+"""Collects what is wrong with a dataset: problems, which are counted, and errors, which stop."""
 
 import contextlib
 import shlex

@@ -1,1 +1,1 @@
-"""What several readers share: XML, JSON, rows, numbers and file names."""
+"""Parses what several readers share: XML, JSON, rows, numbers and file names."""

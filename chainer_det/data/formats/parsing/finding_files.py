@@ -1,4 +1,4 @@
-"""Finding the files that annotations name, as other machines and tools have spelt them."""
+"""Finds the files that annotations name, however other machines and tools have spelt them."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ def child(folder: Path, *names: str) -> Path | None:
 
 
 class Listing:
-    """For looking up several names in a folder that may be large."""
+    """Lists a folder once, so that several names can be looked up in it quickly."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""The upright boxes around rotated boxes and polygons, as x_min, y_min, x_max, y_max."""
+"""Turns shapes, and finds the upright box around them, as x_min, y_min, x_max, y_max."""
 
 import cmath
 import math

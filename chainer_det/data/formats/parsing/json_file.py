@@ -1,4 +1,4 @@
-"""Typed JSON, with errors that name the place."""
+"""Parses a JSON file into typed structures, with errors that name the place."""
 
 import contextlib
 import json

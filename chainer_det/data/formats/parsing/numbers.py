@@ -1,4 +1,4 @@
-"""Numbers and flags as annotation files spell them."""
+"""Parses numbers and flags as annotation files spell them."""
 
 import math
 import re
@@ -27,7 +27,7 @@ def is_number(text: str) -> bool:
 
 
 def number(text: str, where: str, what: str, decimal_comma: bool = False) -> float:
-    """A comma is a decimal mark, unless it could separate thousands and nothing says otherwise."""
+    """Parses a number. A comma that could separate thousands needs `decimal_comma`."""
     text = text.strip().replace("\u2212", "-")
     if not decimal_comma and _GROUPED.fullmatch(text):
         raise UserError(
@@ -48,7 +48,7 @@ def optional_number(value: object) -> float:
 
 
 def number_list(text: str, where: str, what: str) -> list[float]:
-    """Numbers in one cell, such as `[8, 6, 32, 24]` or `8 6 32 24`."""
+    """Parses the numbers in one cell, such as `[8, 6, 32, 24]` or `8 6 32 24`."""
     inner = text.strip().strip("[]() ")
     if inner.lower() in NO_VALUE:
         return []

@@ -1,4 +1,4 @@
-"""The rows of a delimited text file, as spreadsheets and scripts write them."""
+"""Reads the rows of a delimited text file, as spreadsheets and scripts write them."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ _DELIMITERS = ",;\t|"
 
 
 class Rows:
-    """Numbered rows of stripped cells, without the blank ones."""
+    """Yields each row that is not blank: its line number and its stripped cells."""
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path

@@ -13,11 +13,11 @@ from chainer_det.errors import UserError
 from chainer_det.structures.run_lengths import RunLengths
 
 Group = int | str
-Outline = list[float] | RunLengths  # A mask's is an empty list, unless outlines are wanted.
+Outline = list[float] | RunLengths  # A mask gets an empty list, unless outlines are wanted.
 
 
 class Shape(NamedTuple):
-    """Points are listed as x1, y1, x2, y2 and so on."""
+    """One drawn shape. Its points are listed as x1, y1, x2, y2 and so on."""
 
     label: str
     coordinates: Sequence[float]  # The points that the box must enclose.
@@ -33,6 +33,7 @@ class Shape(NamedTuple):
 
 
 def add_shapes(gathered: AnnotationList, image: int, shapes: Iterable[Shape]) -> None:
+    """Adds a box for each shape, or for each group of parts, with its flags and fields."""
     objects: dict[object, list[Shape]] = {}
     for position, shape in enumerate(shapes):
         if not tidy(shape.label):

@@ -1,4 +1,4 @@
-"""XML with line numbers and without entities. Tags match in any letter case."""
+"""Parses XML, keeps line numbers and refuses entities. Tags match in any letter case."""
 
 import re
 from pathlib import Path
@@ -45,7 +45,7 @@ class Element:
 
 
 def read_xml(path: Path, encoding: str | None = None, limit_mb: int = MAX_MEGABYTES) -> Element:
-    """`encoding` is for files that declare none."""
+    """Returns the root element. `encoding` applies only to a file that declares none."""
     content = read_bytes(path, limit_mb)
     # lxml would refuse what labelling tools write: blank lines first, or an untrue declaration.
     text = decode(content, path, _declared_encoding(content) or encoding)
