@@ -224,4 +224,4 @@ def test_a_flagged_box_causes_no_kind_of_error(flag, n_on_flagged):
     bbox = np.float32([*[flagged] * n_on_flagged, plain])
     found = [scored(bbox, np.zeros(len(bbox), "i"), np.linspace(0.9, 0.5, len(bbox)))]
     assert set(coco_scores(truths, found, 1).errors().values()) == {(0, 0)}
-    assert Analysis(truths, found, 1).suspects(0) == []
+    assert Analysis(truths, found, 1).suspects(Threshold(0)) == []
