@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -16,7 +17,7 @@ from chainer_det.builder.model import build_model
 from chainer_det.config.checker import check
 from chainer_det.config.components import components_in
 from chainer_det.config.inheritance import apply_overrides, bundled_configs, is_paths, with_path
-from chainer_det.config.kinds import NameOrPath
+from chainer_det.config.kinds import NameOrPath, Natural
 from chainer_det.config.tree import Place, Section
 from chainer_det.data.tiles import TilesSetting, tiles_from
 from chainer_det.errors import UserError, listing, nearest
@@ -164,13 +165,12 @@ def open_detector(
     device = select_device(setting, comm)
     context = Context(comm, device, label_names=tuple(info["label_names"]))
     context.task = checked_key(tree, "task", TaskName | None)
-    generator_state = np.random.get_state()
-    # A user's own component may draw arrays that it does not save.
+    # A user's own component may draw arrays that it does not save, so it needs the run's seed.
+    context.seed = checked_key(tree, "seed", Natural | None) or 0
     is_ours = all(part.built_in for part in components_in([node]))
     drawing = without_random_weights() if is_ours else contextlib.nullcontext()
-    with use_kernels(kernels, n_threads), drawing:
+    with use_kernels(kernels, n_threads), drawing, _keeping_random_state():
         model = build_model(node, context)
-    np.random.set_state(generator_state)
     loaded.load_into(model, context.label_names)
     if insize:
         with use_kernels(kernels, n_threads):
@@ -183,6 +183,17 @@ def open_detector(
     if hasattr(model, "use_preset"):
         model.use_preset("visualize")
     return Detector(model, info, kernels, n_threads, image_rule, tiles_from(tiles), thresholds, gpu)
+
+
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Restore the calling program's global generators, which building a model seeds."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 def _open_export(

@@ -1,12 +1,13 @@
 """A config and a file of weights stand in for a run folder."""
 
+import random
 import shutil
 
 import chainer
 import numpy as np
 import pytest
 
-from chainer_det import load_detector
+from chainer_det import build_trainer, load_config, load_detector
 from chainer_det.data import Shapes
 from chainer_det.errors import UserError
 from chainer_det.inference.weights import Weights
@@ -62,6 +63,33 @@ def test_auto_settings_come_from_the_run_or_the_data():
     np.savez("bare.npz", **np.load("copy.npz"))
     with pytest.raises(UserError, match=r"model\.insize.* at `auto`"):
         load_detector("finetune", "bare.npz")
+
+
+def test_an_own_model_draws_as_in_training_and_the_callers_generators_are_kept():
+    source = """\
+        import chainer
+        import numpy as np
+
+        class Projected(chainer.links.Linear):
+            def __init__(self):
+                super().__init__(4, 2)
+                self.unsaved = np.random.normal(size=4)
+        """
+    write("mine.py", source)
+    config = """\
+        {stop: [1, iteration], seed: 7, device: cpu, out: run, optimizer: {type: SGD},
+         model: {type: "mine.py:Projected"},
+         train_chain: {type: chainer.links.Classifier, predictor: $model},
+         data: {train: {type: Shapes, length: 4, size: 64}, workers: 0}}
+        """
+    trainer = build_trainer(load_config(write("exp.yaml", config)))
+    trained = trainer.updater.get_optimizer("main").target.predictor
+    chainer.serializers.save_npz("run/model.npz", trained)
+    random.seed(1)
+    np.random.seed(1)
+    assert load_detector("run").model.unsaved.tolist() == trained.unsaved.tolist()
+    assert random.random() == random.Random(1).random()
+    assert np.random.rand() == np.random.RandomState(1).rand()
 
 
 def test_published_files_are_known_by_name():
