@@ -58,17 +58,20 @@ def as_trigger(trigger: Span | TriggerFunction) -> TriggerFunction:
     return IntervalTrigger(*trigger) if isinstance(trigger, list | tuple) else trigger
 
 
+def _should_fall(key: str) -> bool:
+    """Return whether the key names a loss or an error. The name of a class does not count."""
+    name = f"/{key}".split("/main/", 1)[-1].strip("/").lower()
+    if name.startswith(("ap/", "iou/", "class_accuracy/")):
+        return False
+    return "loss" in name or "error" in name or name.split("/")[-1] in ("mae", "rmse", "mape")
+
+
 class BestValue:
     """Tracks the best value of a reported key. NaN is never the best."""
 
     def __init__(self, key: str, mode: Mode = "auto") -> None:
-        name = key.rpartition("/main/")[2].lower()
-        lower_is_better = "loss" in name or "error" in name
-        if mode == "auto":
-            is_score = name.startswith(("map", "ap", "ar")) or not lower_is_better
-            mode = "max" if is_score and name not in ("mae", "rmse", "mape") else "min"
-        self.key, self._sign = key, 1 if mode == "max" else -1
-        self.rises, self.value = mode == "max", math.nan
+        self.rises = not _should_fall(key) if mode == "auto" else mode == "max"
+        self.key, self._sign, self.value = key, 1 if self.rises else -1, math.nan
         self.replaced_key: str | None = None  # A resumed run watched this before an edit.
 
     def read(self, observation: Mapping[str, chainer.Variable | float]) -> float | None:

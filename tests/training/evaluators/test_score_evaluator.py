@@ -59,6 +59,12 @@ def test_errors_of_a_regressor_should_fall():
     assert rises == [False, False, False, True]
 
 
+def test_a_loss_should_fall_whatever_its_prefix_and_a_class_is_no_loss():
+    falling = ("main/mae", "validation/main/arcface_loss", "main/loss/loc", "loss")
+    rising = ("validation/main/ap/error sign", "validation/main/iou/gloss", "main/accuracy")
+    assert [BestValue(key).rises for key in falling + rising] == [False] * 4 + [True] * 3
+
+
 @pytest.mark.parametrize(("targets", "name"), [(LABELS + 1, "f1"), (LOGITS, "f1"), (LABELS, "mae")])
 def test_targets_that_do_not_suit_a_score_are_refused(targets, name):
     with pytest.raises(UserError, match="cannot score"):
