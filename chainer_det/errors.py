@@ -1,10 +1,11 @@
 """Defines the errors that reach the user as a message instead of a traceback."""
 
+import contextlib
 import difflib
 import importlib
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 
@@ -18,6 +19,15 @@ class RunError(RuntimeError):
 
 class Diverged(RunError):
     """The loss, the gradients or the weights are no longer finite."""
+
+
+@contextlib.contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Start the message of any `UserError` in the block with `place`, such as a file or a key."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -7,9 +7,9 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import webencodings
 
@@ -17,6 +17,7 @@ from chainer_det.errors import RunError, UserError
 
 MEGABYTE = 1 << 20
 PARTIAL_SUFFIX = ".partial"
+T = TypeVar("T")
 
 
 def read_bytes(path: Path, limit_mb: int) -> bytes:
@@ -89,7 +90,19 @@ def usable_folders(preferred: Path) -> Iterator[Path]:
         yield folder
 
 
-def is_unwritable(error: OSError) -> bool:
+def through_cache(preferred: Path, fetch: Callable[[Path], T]) -> T:
+    """Call `fetch` with a cache's folder, or with a temporary one if that is full or read-only."""
+    for folder in usable_folders(preferred):
+        try:
+            return fetch(folder)
+        except OSError as error:
+            if not _is_unwritable(error):
+                raise
+            failure = error
+    raise failure
+
+
+def _is_unwritable(error: OSError) -> bool:
     """Return whether the place is full or closed to us, so that another folder may do."""
     full = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
     return error.errno in (*full, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
@@ -174,6 +187,11 @@ def write_text(path: Path, text: str, sync: bool = True) -> None:
 def copy_file(source: Path, target: Path) -> None:
     with reading(source) as original, atomic_write(target) as copy:
         shutil.copyfileobj(original, copy)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cause_of(error: OSError) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from chainer_det.builder.trainer import build_trainer
 from chainer_det.config.inheritance import Argument
+from chainer_det.data.splits import SPLITS
 from chainer_det.errors import UserError
 from chainer_det.inference.thresholds import ThresholdSetting
 from chainer_det.reports import export as exporting
@@ -53,7 +54,7 @@ def train(config: Source = "finetune", resume: Source | None = None, **settings:
 
     `resume` is a snapshot or "latest". An interrupted run is saved, and the interrupt goes on.
     """
-    with _talking_python():
+    with _printing_messages():
         loaded = load_config(os.fspath(config), _overrides(settings))
         trainer = build_trainer(loaded, os.fspath(resume) if resume else None)
         stopped_by = run_and_report(trainer)
@@ -66,7 +67,7 @@ def check(
     config: Source = "finetune", preview: Source | None = None, **settings: object
 ) -> dict[str, Any]:
     """Return what `chainer-det check --json` prints. `preview` is a folder to draw samples into."""
-    with _talking_python():
+    with _printing_messages():
         loaded = load_config(os.fspath(config), _overrides(settings))
         return check_config(loaded, Path(preview) if preview else None).as_json()
 
@@ -83,11 +84,17 @@ def evaluate(
     `split` is "valid", "test" or "train", and `weights` is "last", "best" or a file. Settings such
     as `data="new"` replace the run's, as do `overrides`, which are texts as on the command line.
     """
+    if split not in SPLITS:
+        raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
     if isinstance(overrides, str | Mapping):
         raise UserError(f"overrides must be a list of 'KEY=VALUE' texts, not {overrides!r}")
     with _naming_arguments():
         texts = [*overrides, *_overrides(settings)]
-        return scoring.evaluate(os.fspath(run), split, os.fspath(weights), texts)
+        scored, detector = scoring.score_run(os.fspath(run), texts, os.fspath(weights), split)
+        if scored is None:
+            return None
+        scoring.keep_threshold(scored, detector, split, texts)
+    return scored.scores | scored.facts
 
 
 def export(
@@ -102,16 +109,10 @@ def export(
     **settings: object,
 ) -> exporting.Export:
     """Write an ONNX file as `chainer-det export` does. Settings such as `data` serve `int8`."""
-    with _talking_python():
-        options = (
-            os.fspath(weights),
-            threshold,
-            int8,
-            size,
-            insize,
-            Path(image) if image else None,
-        )
-        written = exporting.export(Path(run), Path(out), *options, _overrides(settings))
+    with _printing_messages():
+        options = (os.fspath(weights), threshold, int8, size, insize)
+        picture = Path(image) if image else None
+        written = exporting.export(Path(run), Path(out), *options, picture, _overrides(settings))
         logging.getLogger(__name__).info(written.summary)
     return written
 
@@ -132,7 +133,7 @@ def _naming_arguments() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _talking_python() -> Iterator[None]:
+def _printing_messages() -> Iterator[None]:
     """Print what the commands print, unless the program has set up logging for itself."""
     logger, console = logging.getLogger("chainer_det"), Console()
     level = logger.level

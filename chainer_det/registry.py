@@ -204,15 +204,16 @@ SLOTS = {
 }
 
 
-def family_of(model: object) -> Family | None:
-    """Return the family of a built-in model, or of a user's subclass of a ChainerCV model."""
-    bases = type(model).__mro__  # The nearest counts, as one family's models extend another's.
-    return next((f for base in bases for f in FAMILIES if base in f.default_chains), None)
-
-
 def default_chain(model_class: type) -> type | None:
+    """Return the chain of the nearest base class, since one family's models extend another's."""
     chains = (f.default_chains.get(base) for base in model_class.__mro__ for f in FAMILIES)
     return next(filter(None, chains), None)
+
+
+def family_of(model: object) -> Family | None:
+    """Return the family of a built-in model, or of a user's subclass of a ChainerCV model."""
+    chain = default_chain(type(model))
+    return next((f for f in FAMILIES if chain in f.default_chains.values()), None)
 
 
 def family_named(model_type: str) -> Family | None:

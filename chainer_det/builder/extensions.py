@@ -11,7 +11,7 @@ from chainer.training import Extension, Trainer
 from chainer_det.builder.context import Context
 from chainer_det.config.components import POSITIONAL, Component, components_in
 from chainer_det.data.dataset import Dataset, DetectionDataset
-from chainer_det.errors import UserError, suggest
+from chainer_det.errors import UserError, errors_at, suggest
 from chainer_det.models.detector_model import tasks_of
 from chainer_det.runtime.world import Communicator
 from chainer_det.schema import Config
@@ -71,7 +71,8 @@ def add_extensions(trainer: Trainer, nodes: Mapping[str, Component], context: Co
             _extend(trainer, name, extension, context.build(keys), comm if on_all_ranks else None)
             added.append(extension)
             if isinstance(extension, Schedule):
-                _attach(extension, node, context.optimizer)
+                with errors_at(node.place):
+                    extension.attach(context.optimizer)
     scorer = _main_evaluator(added, context.datasets.get("valid"))
     if comm.rank == 0:
         _add_missing(trainer, added, scorer, context)
@@ -151,13 +152,6 @@ def _with_average(
             return evaluate()
 
     return run
-
-
-def _attach(schedule: Schedule, node: Component, optimizer: chainer.Optimizer) -> None:
-    try:
-        schedule.attach(optimizer)
-    except UserError as error:
-        raise UserError(f"{node.place}: {error}") from None
 
 
 def _main_evaluator(added: list[Extension], valid: Sized | None) -> Evaluating | None:

@@ -1,7 +1,6 @@
 """Builds the model and its train chain, and loads the weights that a run starts from."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import chainer
@@ -10,7 +9,7 @@ import numpy as np
 from chainer_det.builder.context import Context
 from chainer_det.config.components import Component
 from chainer_det.config.tree import copied
-from chainer_det.errors import UserError
+from chainer_det.errors import UserError, errors_at
 from chainer_det.models.backbones.base import Backbone
 from chainer_det.models.detector_model import DetectorModel, tasks_of
 from chainer_det.models.weights.fitting import load_what_fits
@@ -90,45 +89,45 @@ def _is_of_another_family(node: Component, suited: type | None) -> bool:
     return suited is not None and node.entry.target in chains - {suited}
 
 
-def load_initial_weights(
-    config: Config, model: chainer.Link, label_names: Sequence[str], download: bool
-) -> None:
-    """`weights` takes the place of a built-in model's `pretrained`."""
-    key = "weights" if config.get("weights") else "model"
-    source = config["model"].get("pretrained") if config["model"].built_in else None
-    try:
-        if key == "weights":
-            _start_from(StoredRun.open(Path(config["weights"])), model, label_names)
-        elif source and download:
-            model.load_pretrained(source, label_names)
-        elif source:
-            model.check_pretrained(source)
-        elif any(isinstance(link, Backbone) and link.needs_weights for link in model.links()):
-            logger.warning("model.pretrained is null, but this backbone cannot learn by itself.")
-    except UserError as error:
-        raise UserError(f"{config.where(key)}: {error}") from error
-
-
 def stored_start(config: Config) -> StoredRun | None:
     """Open the run or the NPZ file that a new run starts from, if it starts from one."""
-    pretrained = config["model"].get("pretrained") if config["model"].built_in else None
-    key, source = ("weights", config["weights"]) if config.get("weights") else ("model", pretrained)
+    key, source = (
+        ("weights", config["weights"]) if config.get("weights") else ("model", _pretrained(config))
+    )
     if key == "model" and not (source and Path(source).is_file() and is_npz(Path(source))):
         return None
-    try:
+    with errors_at(config.where(key)):
         return StoredRun.open(Path(str(source)))
-    except UserError as error:
-        raise UserError(f"{config.where(key)}: {error}") from error
 
 
-def _start_from(stored: StoredRun, model: chainer.Link, label_names: Sequence[str]) -> None:
-    arrays, theirs = stored.arrays, stored.label_names
-    try:
-        fit = load_what_fits(model, arrays, _weight_layout(model), theirs, label_names)
-    except UserError as error:
-        raise UserError(f"{stored.file}: {error}") from None
-    unnamed = "" if theirs else "\n  the file has no class names, so classes go by position"
-    logger.info(f"weights: {stored.file}: {fit.describe()}{unnamed}")
+def load_initial_weights(
+    config: Config, start: StoredRun | None, context: Context, download: bool
+) -> None:
+    """Load the config's `weights`, or else a built-in model's `pretrained`.
+
+    `start` is what `stored_start` returned. Without `download`, `pretrained` is only checked.
+    """
+    model, names, source = context.model, context.label_names, _pretrained(config)
+    assert model is not None
+    if start and config.get("weights"):
+        with errors_at(config.where("weights")):
+            arrays, theirs = start.arrays, start.label_names
+            with errors_at(start.file):
+                fit = load_what_fits(model, arrays, _weight_layout(model), theirs, names)
+        unnamed = "" if theirs else "\n  the file has no class names, so classes go by position"
+        logger.info(f"weights: {start.file}: {fit.describe()}{unnamed}")
+    elif source:
+        with errors_at(config.where("model")):
+            if download:
+                model.load_pretrained(source, names)
+            else:
+                model.check_pretrained(source)
+    elif any(isinstance(link, Backbone) and link.needs_weights for link in model.links()):
+        logger.warning("model.pretrained is null, but this backbone cannot learn by itself.")
+
+
+def _pretrained(config: Config) -> str | None:
+    return config["model"].get("pretrained") if config["model"].built_in else None
 
 
 def _weight_layout(model: chainer.Link) -> WeightLayout:

@@ -23,6 +23,7 @@ class Resolved:
     config: Config  # It leaves nothing to `auto`, and nothing changes it any more.
     splits: Splits
     sampling: Sampling | None
+    start: StoredRun | None = None  # The snapshot or the weights that the run starts from.
 
 
 def resolve(config: Config, comm: Communicator, saved: Saved | None = None) -> Resolved:
@@ -41,4 +42,4 @@ def resolve(config: Config, comm: Communicator, saved: Saved | None = None) -> R
     config, sampling = settle_auto(config, splits.datasets["train"], earlier, bool(saved))
     n_samples = len(sampling or splits.datasets["train"])
     config = settle_validation(config, n_samples, splits.datasets.get("valid"))
-    return Resolved(config, splits, sampling)
+    return Resolved(config, splits, sampling, stored)

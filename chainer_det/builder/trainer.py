@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -98,9 +98,9 @@ def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -
         if trainer.stop_trigger.has_budget and comm.rank == 0:
             trainer.extend(functools.partial(_save_pace, run=run), "_pace", priority=-90)
         listening = trainer.stop_trigger.request.listening
-        scope = Scope(lambda: _released_after(run), kernels, tolerating_closed_output, listening)
+        lock = on_failure.pop_all()  # From here on, the end of training releases the folder.
+        scope = Scope(lambda: lock, kernels, tolerating_closed_output, listening)
         trainer.extend(scope, name="_scope")
-        on_failure.pop_all()
     return trainer
 
 
@@ -151,7 +151,7 @@ def assemble(
     stop.order = loader.order
     shape_lazy_parameters(config, context, fresh)
     if fresh:
-        on_main(comm, lambda: load_initial_weights(config, model, splits.label_names, download))
+        on_main(comm, lambda: load_initial_weights(config, resolved.start, context, download))
     if fresh and comm.size > 1:
         assign(chain, on_main(comm, lambda: arrays_of(chain)))
     chain.to_device(context.device)
@@ -194,11 +194,3 @@ def _start_run(
     prepare_folder(run, trainer, saved, sources_to_copy(config))
     category_ids = getattr(splits.datasets["train"], "category_ids", {})
     run.describe(config, category_ids, output_templates(trainer))
-
-
-@contextlib.contextmanager
-def _released_after(run: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        run.release()

@@ -13,7 +13,7 @@ from chainer_det.config.components import Component
 from chainer_det.data.loading.loader import Loader
 from chainer_det.data.loading.pipeline import Transform, Until
 from chainer_det.data.loading.sampling import Sampling
-from chainer_det.errors import UserError
+from chainer_det.errors import UserError, errors_at
 from chainer_det.models.train_chain import converter_of, pipeline_for
 from chainer_det.models.weights.npz import read_npz
 from chainer_det.runtime.world import on_main
@@ -72,13 +72,11 @@ def build_optimizer(
 
 def load_optimizer_state(config: Config, context: Context) -> None:
     path = Path(config["optimizer_state"])
-    try:
+    with errors_at(config.where("optimizer_state")):
         if not config.get("weights"):
             raise UserError("needs `weights` too: the model that was saved with it")
         arrays = on_main(context.comm, lambda: read_npz(path))
         stock_files.load_optimizer_state(context.optimizer, arrays, path)
-    except UserError as error:
-        raise UserError(f"{config.where('optimizer_state')}: {error}") from error
 
 
 def build_updater(config: Config, context: Context) -> chainer.training.Updater:

@@ -1,7 +1,6 @@
 """A trained model, ready to search images."""
 
 import contextlib
-import copy
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +23,13 @@ from chainer_det.inference.sources import Reader, find_media, locate
 from chainer_det.inference.thresholds import Thresholds, ThresholdSetting
 from chainer_det.inference.tracking import WEAK_SHARE, Tracker, tracked, tracker_for
 from chainer_det.kernels.plug import Kernels, use_kernels
-from chainer_det.models.detector_model import DetectorModel, Predictor, predictor_of, tasks_of
+from chainer_det.models.detector_model import (
+    DetectorModel,
+    Predictor,
+    predictor_of,
+    tasks_of,
+    with_threshold,
+)
 from chainer_det.models.tiled import in_tiles
 from chainer_det.runtime import gpu_settings
 from chainer_det.runtime.gpu_settings import GPUSettings
@@ -157,10 +162,10 @@ class Detector:
     def find(self, batch: Sequence[Array], threshold: Threshold) -> list[Prediction]:
         """Returns what reaches `threshold` in each HWC image, cut to that image."""
         self.require_predictor()
-        model = copy.copy(self.model)  # Shares the weights. Another thread may want other scores.
-        model.score_thresh = threshold.lowest
+        # This makes a copy that shares the weights, since another thread may want other scores.
+        predictor = with_threshold(cast(Predictor, predictor_of(self.model)), threshold.lowest)
         with self.computing():
-            results = in_tiles(cast(Predictor, predictor_of(model)), self.tiles).detect(batch)
+            results = in_tiles(predictor, self.tiles).detect(batch)
         return [
             replace(result, instances=result.instances.clipped(pixels.shape[:2])).above(threshold)
             for pixels, result in zip(batch, results)

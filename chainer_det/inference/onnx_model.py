@@ -1,7 +1,6 @@
 """Runs an export in ONNX Runtime, as a model like any other."""
 
 import copy
-import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ import numpy as np
 from chainer_det.data.images import DEFAULT_RULE, ImageRule, to_chw
 from chainer_det.data.tiles import Tiles
 from chainer_det.errors import UserError, import_extra
+from chainer_det.files import sha256_of
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.onnx import threshold
 from chainer_det.registry import FAMILIES
@@ -84,7 +84,7 @@ def weights_reference(weights: Path, export: Path) -> tuple[str, str] | None:
     weights = weights.resolve()
     for base in (export.resolve().parent, Path.cwd()):
         if weights.is_relative_to(base):
-            return weights.relative_to(base).as_posix(), _sha256(weights)
+            return weights.relative_to(base).as_posix(), sha256_of(weights)
     return None
 
 
@@ -93,14 +93,9 @@ def exported_weights(metadata: Metadata, export: Path) -> StoredRun | None:
     if metadata.weights:
         name, digest = metadata.weights
         for file in (export.parent / name, Path(name)):
-            if file.is_file() and _sha256(file) == digest:
+            if file.is_file() and sha256_of(file) == digest:
                 return StoredRun.open(file)
     return None
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class OnnxModel(DetectorModel):
@@ -114,7 +109,7 @@ class OnnxModel(DetectorModel):
         by_label = tuple(self._constants.get(threshold.CLASS_THRESH, np.zeros(0)).tolist())
         common = self.metadata.common_threshold or lowest
         self.own_threshold = Threshold(common, by_label, "from the export")
-        self.lowest_score = self.metadata.lowest_score
+        self.sure_score, self.lowest_score = self.own_threshold.lowest, self.metadata.lowest_score
         self.max_detections = self.metadata.detection_limit
         self.sharing_labels = self.metadata.sharing_labels
         self._outputs = [output.name for output in model.graph.output]
@@ -137,11 +132,6 @@ class OnnxModel(DetectorModel):
         named = tuple(kinds[name].from_json(own) for name, own in self.metadata.tasks.items())
         has_boxes, has_mask = bool(self._constants), "mask" in self._outputs
         return named or (BOXES,) * has_boxes + (CLASS_MASKS,) * has_mask
-
-    def use_preset(self, preset: str) -> None:
-        if preset not in ("visualize", "evaluate"):
-            raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = self.lowest_score if preset == "evaluate" else self.own_threshold.lowest
 
     def inputs(self, image: Array) -> dict[str, Array]:
         """Returns the graph's inputs for an HWC image. A file of a fixed size gets it resized."""

@@ -87,7 +87,7 @@ class Images:
 
     def __init__(self, files: Sequence[Path], reader: "Reader", folder: Path | None = None) -> None:
         self._files, self._reader, self._is_sequence = files, reader, folder is not None
-        self.name, self.is_read_to_end = str(folder or "Detecting"), False
+        self.name = str(folder or "Detecting")
         self.length = len(files[:: reader.every])
 
     def __iter__(self) -> Iterator[Frame]:
@@ -99,7 +99,6 @@ class Images:
                 self._reader.skip(error)
             else:
                 yield Frame(pixels, str(file), number if self._is_sequence else None)
-        self.is_read_to_end = True
 
 
 Source = Images | Video

@@ -8,7 +8,7 @@ from pathlib import Path
 import chainer
 from chainercv.datasets import coco_bbox_label_names, voc_bbox_label_names
 
-from chainer_det.errors import UserError, listing
+from chainer_det.errors import UserError, errors_at, listing
 from chainer_det.models.detector_model import DetectorModel
 from chainer_det.models.weights import npz, timm
 from chainer_det.models.weights.fitting import load_whole, shape_lazy_arrays
@@ -62,11 +62,9 @@ class Weights:
         if self.stored is None and isinstance(model, DetectorModel):
             return self._load_pretrained(model, label_names)
         arrays = npz.read_npz(Path(self.source)) if self.stored is None else self.stored.arrays
-        try:
+        with errors_at(self.source):
             shape_lazy_arrays(model, arrays)
             load_whole(model, arrays)
-        except UserError as error:
-            raise UserError(f"{self.source}: {error}") from None
 
     def _load_pretrained(self, model: DetectorModel, label_names: Sequence[str]) -> None:
         parameters = {name[1:]: p for name, p in model.namedparams() if p.array is not None}

@@ -48,6 +48,7 @@ class DetectorModel(chainer.Chain):
     """A `Predictor` that also has ChainerCV's `predict` and `use_preset`."""
 
     score_thresh: float
+    sure_score = 0.5  # The `score_thresh` of the preset "visualize".
     # The `score_thresh` of the preset "evaluate". Whatever threshold is set, the candidates from
     # this score on are those that vote on a box or are joined across tiles.
     lowest_score = 0.01
@@ -72,6 +73,11 @@ class DetectorModel(chainer.Chain):
     @abc.abstractmethod
     def set_input_size(self, size: int | Size) -> None:
         """Makes the model predict at another size than it was built for, with the same weights."""
+
+    def use_preset(self, preset: str) -> None:
+        if preset not in ("visualize", "evaluate"):
+            raise ValueError("preset must be visualize or evaluate")
+        self.score_thresh = self.sure_score if preset == "visualize" else self.lowest_score
 
     def check_pretrained(self, source: str | Path) -> None:
         """Refuse a `pretrained` that cannot work, without downloading it."""

@@ -47,29 +47,6 @@ class AbsentSplit(UserError):
     """The config lacks the split that was asked for."""
 
 
-def evaluate(
-    run: str | Path,
-    split: str = "valid",
-    weights: str | Path = "last",
-    overrides: Iterable[str] = (),
-) -> Scores | None:
-    """Returns what `chainer-det eval --json` prints. Under MPI, ranks other than 0 get None.
-
-    `run` is a run folder or a config. `split` is "valid", "test" or "train", `weights` is "last",
-    "best" or a file, and `overrides` are texts such as "data.valid.split=test".
-    """
-    if split not in SPLITS:
-        raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
-    if isinstance(overrides, str | Mapping):
-        raise UserError(f"overrides must be a list of 'KEY=VALUE' texts, not {overrides!r}")
-    overrides = list(overrides)
-    scored, detector = score_run(run, overrides, weights, split)
-    if scored is None:
-        return None
-    keep_threshold(scored, detector, split, overrides)
-    return scored.scores | scored.facts
-
-
 def score_run(
     source: str | Path,
     overrides: Sequence[str],

@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from chainer_det import load_detector
+from chainer_det import evaluate, load_detector
 from chainer_det.data import Shapes
 from chainer_det.drawing.embedded import photo
-from chainer_det.reports.scoring import evaluate
 from tests.metrics.test_mask_scores import PAIRS, SEGNET
 from tests.support import blank_image, experiment, logged, table_after, train, write
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import chainer
 import numpy as np
 
-from chainer_det.errors import UserError
+from chainer_det.errors import UserError, errors_at
 from chainer_det.models.inputs import IMAGENET_MEAN, run_on_zeros
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.fitting import load_whole
@@ -90,7 +90,5 @@ def load_backbone_weights(backbone: chainer.Link, source: str | Path) -> None:
         if timm.is_timm(source):
             return backbone.import_weights(source)
     arrays = read_npz(Path(source))
-    try:
+    with errors_at(f"pretrained: {source}"):
         load_whole(backbone, arrays)
-    except UserError as error:
-        raise UserError(f"pretrained: {source}: {error}") from None

@@ -34,6 +34,7 @@ class Classifier(DetectorModel):
     """
 
     backbone_path = "backbone"
+    lowest_score = 0.0
     weight_layout = WeightLayout(("backbone/",), (ClassRows("fc/[Wb]", n_leading=0),))
 
     def __init__(
@@ -61,11 +62,6 @@ class Classifier(DetectorModel):
         self.use_preset("visualize")
         if pretrained:
             self.load_pretrained(pretrained)
-
-    def use_preset(self, preset: str) -> None:
-        if preset not in ("visualize", "evaluate"):
-            raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.5 if preset == "visualize" else 0
 
     def set_input_size(self, size: int | Size) -> None:
         self.size: Size = (size, size) if isinstance(size, int) else size

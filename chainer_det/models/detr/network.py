@@ -34,7 +34,7 @@ class DETR(DetectorModel):
     """
 
     weight_layout = WeightLayout()
-    lowest_score = 0.0
+    sure_score, lowest_score = 0.9, 0.0
 
     def __init__(
         self,
@@ -61,11 +61,6 @@ class DETR(DetectorModel):
         self.use_preset("visualize")
         if pretrained:
             self.load_pretrained(pretrained)
-
-    def use_preset(self, preset: str) -> None:
-        if preset not in ("visualize", "evaluate"):
-            raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.9 if preset == "visualize" else self.lowest_score
 
     def check_pretrained(self, source: str | Path) -> None:
         require_source(source, list(PUBLISHED))

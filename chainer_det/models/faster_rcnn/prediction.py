@@ -20,7 +20,7 @@ CLASS_ROWS = (ClassRows(r"(head/(score|cls_loc)|bbox_head/(conf|loc))/[Wb]"),)
 class TwoStagePrediction(DetectorModel):
     """Images go through one at a time, so that none is padded to another's size."""
 
-    lowest_score = 0.05
+    sure_score, lowest_score = 0.7, 0.05  # These are ChainerCV's presets.
     min_size: int
     max_size: int
     stride: int

@@ -26,6 +26,7 @@ from chainer_det.structures.boxes import Array
 
 class _Pyramidal(TwoStagePrediction, fpn.FasterRCNN):
     bbox_head: fpn.BboxHead
+    nms_thresh = 0.5
     weight_layout = WeightLayout(("extractor/base/",), CLASS_ROWS)
 
     def _complete(self, pretrained: str | Path | None) -> None:

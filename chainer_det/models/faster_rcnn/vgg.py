@@ -25,7 +25,7 @@ _MEAN = np.array([122.7717, 115.9465, 102.9801], np.float32)[:, None, None]
 class FasterRCNNVGG16(TwoStagePrediction, faster_rcnn.FasterRCNNVGG16):
     """ChainerCV's model. `pretrained` is imagenet, voc07, voc0712, timm's VGG16 or a file."""
 
-    stride = 1
+    stride, nms_thresh = 1, 0.3
     weight_layout = WeightLayout(("extractor/", "head/fc"), CLASS_ROWS)
 
     def __init__(

@@ -39,6 +39,7 @@ CLASS_ROWS = (ClassRows(r"multibox/conf/\d+/[Wb]", per_anchor=True),)
 class SSDPrediction(DetectorModel, ssd.SSD):
     """Predicts as ChainerCV's SSD does, but does not overflow at large logits."""
 
+    sure_score, nms_thresh = 0.6, 0.45  # These are ChainerCV's presets.
     clips_boxes = False
     keep_aspect = False
     # The anchors stay on the host, where boxes are decoded.
@@ -156,7 +157,7 @@ class SSD(SSDPrediction):
         self.max_candidates = max(1000, 10 * max_detections // 3)
         frame = (insize, insize) if isinstance(insize, int) else (insize[0], insize[1])
         side = math.sqrt(frame[0] * frame[1])
-        self._nms_thresh, self.vote_thresh = nms_thresh, vote_thresh
+        self.nms_thresh, self.vote_thresh = nms_thresh, vote_thresh
         extractor = _Extractor(backbone, frame, min_stride, extra_channels, pyramid_channels)
         grids, n_maps = extractor.grids, len(extractor.grids)
         if sizes is None and anchor_size:
@@ -180,10 +181,6 @@ class SSD(SSDPrediction):
         self.multibox(extractor.shape_extra_layers())
         if pretrained:
             self.load_pretrained(pretrained)
-
-    def use_preset(self, preset: str) -> None:
-        super().use_preset(preset)
-        self.nms_thresh = self._nms_thresh
 
 
 class _Extractor(chainer.Chain):

@@ -11,8 +11,8 @@ from pathlib import Path
 import chainer
 import chainercv
 
-from chainer_det.errors import UserError, listing, suggest
-from chainer_det.files import is_unwritable, usable_folders
+from chainer_det.errors import UserError, errors_at, listing, suggest
+from chainer_det.files import through_cache
 from chainer_det.models.weights import timm
 from chainer_det.models.weights.fitting import load_what_fits
 from chainer_det.models.weights.layout import WeightLayout
@@ -52,10 +52,8 @@ def load_chainercv_model(
         arrays = _download(urls[str(source)])
     else:
         arrays, their_names = read_npz(Path(source)), read_metadata(Path(source)).get("label_names")
-    try:
+    with errors_at(f"pretrained: {source}"):
         fit = load_what_fits(model, arrays, layout, their_names, label_names)
-    except UserError as error:
-        raise UserError(f"pretrained: {source}: {error}") from None
     unloaded = [name for name in (*fit.missing, *fit.misshapen) if not name.endswith("/N")]
     lacking = [name for name in unloaded if name.startswith(layout.backbone)]
     if lacking:
@@ -70,11 +68,11 @@ def urls_of(*tables: Mapping[str, Mapping[str, object]]) -> dict[str, str]:
 
 def _download(url: str) -> Arrays:
     # ChainerCV calls urlretrieve, which takes no time-out but the default of all sockets.
-    default_timeout = socket.getdefaulttimeout()
+    default_timeout, usual_root = socket.getdefaulttimeout(), chainer.dataset.get_dataset_root()
     socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            return _through_cache(url)
+            return through_cache(Path(usual_root), lambda root: _fetch(url, root))
     except (OSError, http.client.HTTPException) as error:
         raise UserError(
             f"cannot download {url}: {error}\nFetch that file elsewhere and set model.pretrained "
@@ -82,23 +80,14 @@ def _download(url: str) -> Arrays:
         ) from error
     finally:
         socket.setdefaulttimeout(default_timeout)
+        chainer.dataset.set_dataset_root(usual_root)
 
 
-def _through_cache(url: str) -> Arrays:
-    """Fetch a damaged file again, and pass over a cache that is full or read-only."""
-    usual = chainer.dataset.get_dataset_root()
-    for root in usable_folders(Path(usual)):
-        cached = root / "pfnet/chainercv/models" / url.rpartition("/")[2]
-        with contextlib.suppress(UserError):  # ZIP's checksums show any damage.
-            return read_npz(cached)
-        chainer.dataset.set_dataset_root(str(root))
-        try:
-            cached.unlink(missing_ok=True)
-            return read_npz(Path(chainercv.utils.download_model(url)))
-        except OSError as error:
-            if not is_unwritable(error):
-                raise
-            failure = error
-        finally:
-            chainer.dataset.set_dataset_root(usual)
-    raise failure
+def _fetch(url: str, root: Path) -> Arrays:
+    """Read the file from the cache at `root`. Download it if it is absent or damaged."""
+    cached = root / "pfnet/chainercv/models" / url.rpartition("/")[2]
+    with contextlib.suppress(UserError):  # ZIP's checksums show any damage.
+        return read_npz(cached)
+    cached.unlink(missing_ok=True)
+    chainer.dataset.set_dataset_root(str(root))
+    return read_npz(Path(chainercv.utils.download_model(url)))

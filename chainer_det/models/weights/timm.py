@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from chainer_det.errors import UserError, listing
-from chainer_det.files import is_unwritable, read_text, usable_folders
+from chainer_det.files import read_text, sha256_of, through_cache
 from chainer_det.models.weights.npz import Arrays
 
 # The revision of each repository that a built-in name stands for, and the SHA-256 of its weights.
@@ -110,7 +110,7 @@ def read_vgg16(source: str | Path, mean: np.ndarray) -> dict[str, tuple[np.ndarr
 def _statistics(source: str | Path) -> tuple[Colour, Colour]:
     """Read the mean and deviation from the repository's config, or from the one beside a file."""
     on_hub = is_hub_name(source)
-    if not on_hub and _sha256(Path(source)) in (digest for _, digest in PINNED.values()):
+    if not on_hub and sha256_of(Path(source)) in (digest for _, digest in PINNED.values()):
         return _IMAGENET
     for name in _CONFIGS:
         path = _download(str(source), name) if on_hub else Path(source).with_name(name)
@@ -134,9 +134,21 @@ def _statistics(source: str | Path) -> tuple[Colour, Colour]:
 
 
 def _download(repository: str, name: str = _WEIGHTS) -> Path:
+    import huggingface_hub.constants
+
     revision = PINNED[repository][0] if repository in PINNED else "main"
+
+    def fetch(folder: Path) -> Path:
+        for is_damaged in (False, True):
+            path = huggingface_hub.hf_hub_download(
+                repository, name, revision=revision, cache_dir=folder, force_download=is_damaged
+            )
+            if _is_intact(Path(path).resolve()):
+                return Path(path)
+        raise OSError("the file arrives damaged")
+
     try:
-        return _through_cache(repository, name, revision)
+        return through_cache(Path(huggingface_hub.constants.HF_HUB_CACHE), fetch)
     except Exception as error:  # Its HTTP library's errors share no base class with its own.
         cause = str(error).strip().partition("\n")[0]
         wanted = _WEIGHTS if repository in PINNED else f"{_WEIGHTS} and the .json files beside it"
@@ -147,34 +159,9 @@ def _download(repository: str, name: str = _WEIGHTS) -> Path:
         ) from error
 
 
-def _through_cache(repository: str, name: str, revision: str) -> Path:
-    """Fetch a damaged file again, and pass over a cache that is full or read-only."""
-    import huggingface_hub.constants
-
-    for folder in usable_folders(Path(huggingface_hub.constants.HF_HUB_CACHE)):
-        try:
-            for again in (False, True):
-                path = huggingface_hub.hf_hub_download(
-                    repository, name, revision=revision, cache_dir=folder, force_download=again
-                )
-                if _is_intact(Path(path).resolve()):
-                    return Path(path)
-            raise OSError("the file arrives damaged")
-        except OSError as error:
-            if not is_unwritable(error):
-                raise
-            failure = error
-    raise failure
-
-
 def _is_intact(blob: Path) -> bool:
     """Check a cached file against its name: a large file's SHA-256, or a small file's Git hash."""
     if re.fullmatch("[0-9a-f]{40}", blob.name):
         content = blob.read_bytes()
         return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest() == blob.name
-    return not re.fullmatch("[0-9a-f]{64}", blob.name) or _sha256(blob) == blob.name
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return not re.fullmatch("[0-9a-f]{64}", blob.name) or sha256_of(blob) == blob.name

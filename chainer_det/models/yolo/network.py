@@ -108,11 +108,6 @@ class YOLO(DetectorModel):
     def insize(self) -> int | Size:
         return self.frame[0] if self.frame[0] == self.frame[1] else self.frame
 
-    def use_preset(self, preset: str) -> None:
-        if preset not in ("visualize", "evaluate"):
-            raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.5 if preset == "visualize" else self.lowest_score
-
     def set_input_size(self, size: int | Size) -> None:
         """The anchors keep their sizes in pixels. One number is the new longer side."""
         if isinstance(size, int):

@@ -69,22 +69,16 @@ def supervise(updater: chainer.training.Updater, comm: Communicator, seed: int) 
 
 
 def report_means(reports: list[dict[str, float]]) -> None:
+    """Report each key's mean over the reports that have it."""
     observation = chainer.get_current_reporter().observation
-    for key, value in means(reports).items():
+    for key in dict.fromkeys(key for report in reports for key in report):
+        values = [report[key] for report in reports if key in report]
+        value = sum(values) / len(values)
         reported = observation.get(key)
         if getattr(reported, "creator", None):  # dump_graph is waiting for its graph.
             reported.array = reported.xp.asarray(value, reported.dtype)
         else:
             observation[key] = value
-
-
-def means(reports: list[dict[str, float]]) -> dict[str, float]:
-    """Each key's mean over the reports that have it."""
-    columns: dict[str, list[float]] = {}
-    for report in reports:
-        for key, value in report.items():
-            columns.setdefault(key, []).append(value)
-    return {key: sum(values) / len(values) for key, values in columns.items()}
 
 
 def scalars_in(observation: Mapping[str, chainer.Variable | float]) -> dict[str, float]:
