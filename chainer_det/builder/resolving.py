@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from chainer_det.builder.auto import settle_auto
+from chainer_det.builder.auto import settle_auto, settle_validation
 from chainer_det.builder.datasets import build_data
 from chainer_det.builder.model import stored_start, without_outdated_chain
 from chainer_det.builder.recall import guard_for
 from chainer_det.builder.task import settle_task
-from chainer_det.builder.validation_times import settle_validation
 from chainer_det.config.tree import copied
 from chainer_det.data.loading.sampling import Sampling
 from chainer_det.data.splits import Splits

@@ -1,12 +1,13 @@
 """Builds what a training step needs: the loader, the optimizer with its rules, and the updater."""
 
-import functools
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import chainer
+import numpy as np
 
 from chainer_det.builder.context import Context
 from chainer_det.config.components import Component
@@ -14,14 +15,15 @@ from chainer_det.data.loading.loader import Loader
 from chainer_det.data.loading.pipeline import Transform, Until
 from chainer_det.data.loading.sampling import Sampling
 from chainer_det.errors import UserError, errors_at
+from chainer_det.models.layers.batch_norm import keeping_statistics
 from chainer_det.models.train_chain import converter_of, pipeline_for
 from chainer_det.models.weights.npz import read_npz
+from chainer_det.runtime.streams import seed_global_generators, stream
 from chainer_det.runtime.world import on_main
 from chainer_det.schema import Config
 from chainer_det.training.snapshots import stock_files
 from chainer_det.training.timing.stopping import Stop
 from chainer_det.training.timing.timeline import Deadline, Timeline
-from chainer_det.training.update.lazy_shapes import has_lazy_parameters, trace_shapes
 from chainer_det.training.update.parameters import Rule, apply_rules, hook_name
 from chainer_det.training.update.step import supervise
 from chainer_det.training.update.updater import StandardUpdater, compute_loss
@@ -98,18 +100,30 @@ def n_accumulated(config: Config) -> int:
 
 
 def shape_lazy_parameters(config: Config, context: Context, fresh: bool) -> None:
+    """Run the chain on one batch if a parameter has no shape yet, so that weights can be loaded."""
     chain = context.train_chain
     assert chain is not None and context.iterator
-    if has_lazy_parameters(chain):
-        # Only an updater knows its converter, and the real one needs the finished model.
-        trial = build_updater(
-            config, replace(context, optimizer=chainer.optimizers.SGD().setup(chain))
-        )
-        converter = getattr(trial, "converter", converter_of(chain))
-        batch = context.iterator.batch_after(0)
-        needs_all = not fresh or context.comm.size > 1 or bool(config.get("weights"))
-        forward = functools.partial(compute_loss, chain, converter, batch, chain.device)
-        trace_shapes(chain, forward, config["seed"], needs_all)
+
+    def has_lazy_parameters() -> bool:
+        return any(param.array is None for param in chain.params())
+
+    if not has_lazy_parameters():
+        return
+    # Only an updater knows its converter, and the real one needs the finished model.
+    trial = build_updater(config, replace(context, optimizer=chainer.optimizers.SGD().setup(chain)))
+    converter = getattr(trial, "converter", converter_of(chain))
+    batch = context.iterator.batch_after(0)
+    # Otherwise, the layers that only training uses can wait for the first update.
+    needs_all = not fresh or context.comm.size > 1 or bool(config.get("weights"))
+    seed_global_generators(stream(config["seed"], "lazy weights"), on_gpu=chain.xp is not np)
+    # A model may work only in training mode. A real fault is raised again below.
+    with contextlib.suppress(Exception):
+        with chainer.using_config("train", False), chainer.no_backprop_mode():
+            compute_loss(chain, converter, batch, chain.device)
+        if not (needs_all and has_lazy_parameters()):
+            return
+    with chainer.using_config("train", True), keeping_statistics(chain):
+        compute_loss(chain, converter, batch, chain.device)
 
 
 def _last_iteration(timeline: Timeline, until: Deadline) -> int:

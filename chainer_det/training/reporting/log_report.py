@@ -19,8 +19,8 @@ from chainer_det.training.access import HasState, extensions_of
 from chainer_det.training.growing_files import GrowingText, Throttle
 from chainer_det.training.timing.stopping import is_last
 from chainer_det.training.timing.triggers import Trigger, as_trigger
+from chainer_det.training.update.optimizer_names import step_size_name
 from chainer_det.training.update.step import scalars_in
-from chainer_det.training.update.step_size import step_size_name
 from chainer_det.training.update.updater import StandardUpdater
 
 LogEntry = dict[str, Any]

@@ -10,7 +10,7 @@ from chainer.training import Extension, Trainer, extensions
 from chainer_det.config.kinds import Function
 from chainer_det.errors import UserError, suggest
 from chainer_det.runs.file_names import literal
-from chainer_det.training.update.step_size import attribute_name
+from chainer_det.training.update.optimizer_names import attribute_name
 
 
 def observe_value(

@@ -24,8 +24,12 @@ from chainer_det.training.timing.triggers import (
     Trigger,
     as_trigger,
 )
-from chainer_det.training.update.momentum import clear_momentum, momentum_name
-from chainer_det.training.update.step_size import attribute_name, step_size_name
+from chainer_det.training.update.optimizer_names import (
+    attribute_name,
+    clear_momentum,
+    momentum_name,
+    step_size_name,
+)
 
 EVERY_ITERATION: Span = (1, "iteration")
 

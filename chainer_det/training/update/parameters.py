@@ -12,7 +12,7 @@ from chainer_det.config.kinds import InSlot, NonNegative
 from chainer_det.errors import UserError, listing, nearest
 from chainer_det.models.layers.batch_norm import fix_statistics_of_frozen, set_trainable
 from chainer_det.training.timing.timeline import Deadline, Iteration, Span, Timeline
-from chainer_det.training.update.step_size import attribute_name
+from chainer_det.training.update.optimizer_names import attribute_name
 
 T = TypeVar("T")
 Hook = Annotated[Callable[..., None], InSlot("hook")]
