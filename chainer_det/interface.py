@@ -1,4 +1,4 @@
-"""The whole job from Python. Settings are keyword arguments with ordinary values."""
+"""Offers the commands as Python functions, whose keyword arguments are the config's settings."""
 
 import contextlib
 import logging
@@ -123,7 +123,7 @@ def _overrides(settings: Mapping[str, object]) -> list[str]:
 
 @contextlib.contextmanager
 def _naming_arguments() -> Iterator[None]:
-    """Errors that the commands share name their flags. Here those are arguments."""
+    """Reword errors that name a command's flag, so that they name the Python argument."""
     try:
         yield
     except UserError as error:

@@ -1,1 +1,1 @@
-"""From a checked config to objects. Read `trainer.py` first."""
+"""Builds the objects that a checked config describes. Read `trainer.py` first."""

@@ -35,11 +35,12 @@ from chainer_det.training.timing.triggers import Trigger
 
 # Times are counted in pixels and not measured, so that a run's log and best weights repeat.
 _FIRST_PIXELS = 200 * 4 * 256**2  # A ResNet-18 trains on these in about 80 s on one core.
-_PREDICTION_COST = 1 / 3  # Of training on the same pixels.
-_SPACING = 20  # In validations' lengths. With the first and the last, they stay under a tenth.
+_PREDICTION_COST = 1 / 3  # Prediction costs this share of training on the same pixels.
+# Validations lie this many times their own length apart, so that all take under a tenth of a run.
+_SPACING = 20
 _MOST_VALIDATIONS = 8
 
-# Of the rarer class's boxes. Two classes that share fewer are taken to do so by accident.
+# Two classes share boxes by accident if fewer than this share of the rarer one's are shared.
 _USUAL_SHARE = 0.02
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ def settle_auto(
 
 
 def _share_layers(first: str | None, second: str) -> bool:
-    """Whether both are types of built-in models, and one is or extends the other."""
+    """Return whether both name built-in models, and one is or extends the other."""
     if first not in MODELS or second not in MODELS:
         return False
     one, other = (cast(type, MODELS[name].target) for name in (first, second))
@@ -110,7 +111,7 @@ def _fit(config: Config, family: Family | None, boxes: TrainingBoxes, earlier: S
 
 
 def measure_boxes(dataset: DetectionDataset) -> TrainingBoxes:
-    """Every image is measured, since a sample could miss the most crowded or the largest."""
+    """Measure every image's boxes, since a sample could miss the most crowded or the largest."""
     sizes, usable = [], []
     for i in progress(range(len(dataset)), "Measuring boxes"):
         sizes.append(dataset.record(i).size)

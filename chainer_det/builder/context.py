@@ -1,4 +1,4 @@
-"""The objects that the builder has made so far, which components can ask for as `$name`."""
+"""Holds the objects that the builder has made so far, which components can ask for as `$name`."""
 
 import functools
 import time
@@ -61,7 +61,7 @@ class Context:
         return chainer.iterators.SerialIterator(self.datasets["valid"], size, False, False)
 
     def names(self) -> dict[str, object]:
-        """What each `$name` stands for. A built-in component gets those that it takes."""
+        """Return what each `$name` stands for. A built-in component gets those that it takes."""
         device_id = -1 if self.device.xp is np else self.device.device.id
         always = (
             "comm",
@@ -88,11 +88,11 @@ class Context:
             **{name: value for name, value in once_built.items() if value is not None},
             "n_fg_class": len(self.label_names),
             "valid_batch_size": self.valid_batch_size,
-            # As scripts written for older Chainers name a device.
+            # Scripts for older Chainers name a device in these ways.
             "device_id": device_id,
             "devices": {"main": device_id},
         }
 
     def build(self, node: object, **replaced: object) -> Any:
-        """The objects that a part of a config describes."""
+        """Build the objects that a part of a config describes."""
         return instantiate(node, self.names(), **replaced)

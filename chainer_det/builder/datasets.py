@@ -23,7 +23,7 @@ from chainer_det.training.evaluators.predictions import SemanticSegmentationEval
 
 _SHARED_OPTIONS = ("skip_bad_images", "inverted_boxes", "repeated_boxes")
 
-# By split, the datasets of image files, each with the config's node that describes it.
+# Lists each split's datasets of image files, with the config's node that describes each.
 Readers = Mapping[str, Sequence[tuple[Component, AnnotatedImages]]]
 
 
@@ -80,14 +80,14 @@ def build_data(
 
 
 def saved_image_rule(data: Mapping[str, Any]) -> ImageRule:
-    """The rule that a run trained with, from the `data` of its saved config."""
+    """Return the rule by which a run read its images, from the `data` of its saved config."""
     nodes = (node for node in _nodes(data.get("train") or []) if isinstance(node, dict))
     exif = data.get("exif") or next((node.get("exif") for node in nodes), None)
     return _requested_rule({**data, "exif": exif})
 
 
 def _evaluators_names(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """An older config names its classes only for its evaluator, which may default to VOC's."""
+    """Return the classes that a legacy config gives only to its evaluator, by default VOC's."""
     architecture = next(iter(config.get("model", {}).get(POSITIONAL, ())), None)
     n_classes = architecture.get("n_classes") if isinstance(architecture, dict) else None
     for node in (config.get("extensions") or {}).values():

@@ -13,7 +13,8 @@ from chainer_det.runtime.device import select_device
 from chainer_det.runtime.threads import compute_threads
 from chainer_det.runtime.world import Alone
 
-_MOST_IMAGES = 4  # In a timed step. On a CPU, a larger batch takes as much longer.
+# A timed step has at most this many images on a CPU, where time is proportional to the batch.
+_MOST_IMAGES = 4
 _MOST_STEPS, _ENOUGH_SECONDS = 6, 3
 _VALIDATION_SHARE = 0.07
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_model(node: Component, context: Context) -> chainer.Link:
-    """With random weights: `load_initial_weights` follows where they are needed."""
+    """Build the model with random weights. `load_initial_weights` may then replace them."""
     seed_global_generators(stream(context.seed, "initial weights"), context.device.xp is not np)
     n_classes = len(context.label_names)
     if node.built_in and node.get("n_fg_class", n_classes) not in (n_classes, "$n_fg_class"):

@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 def guard_for(
     data: Mapping[str, Any], stored: StoredRun | None, is_own_data: bool, trains: bool = True
 ) -> Guard:
-    """`is_own_data` says that `data` stands for what `stored` was trained on, wherever that is."""
+    """Return the guard that keeps the images that `stored` has seen out of the scored splits.
+
+    `is_own_data` says that `data` is what `stored` was trained on, even if it has moved.
+    """
     needs_record = is_own_data and bool(_holdouts(data))
     return Guard(
         lambda pool: recall_images(stored, pool, needs_record),

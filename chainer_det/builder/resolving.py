@@ -26,7 +26,10 @@ class Resolved:
 
 
 def resolve(config: Config, comm: Communicator, saved: Saved | None = None) -> Resolved:
-    """No split is scored on what the snapshot `saved`, or else the first weights, have seen."""
+    """Read the data, and choose every `auto` setting.
+
+    Images that the snapshot `saved`, or else the first weights, have trained on are not scored.
+    """
     config, resumed = copied(without_outdated_chain(config)), saved.experiment if saved else {}
     if resumed:
         config["data"] = with_old_settings(config["data"], resumed["config"]["data"])

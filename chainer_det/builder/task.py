@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def chosen_task(config: Mapping[str, Any]) -> type[Task]:
-    """Refuses a task that the model has no head for."""
+    """Returns the config's task, and refuses one that the model has no head for."""
     model, name = config.get("model", {}), config.get("task") or Boxes.name
     family = family_named(model.get("type"))
     if family and model.get("task"):
@@ -36,7 +36,7 @@ def chosen_task(config: Mapping[str, Any]) -> type[Task]:
 
 
 def settle_task(config: Config, train: Dataset) -> Config:
-    """Returns the config with the keypoints of the data. Names a task for any unused labels."""
+    """Adds the data's keypoints to the config, or suggests a task for labels that go unused."""
     config, task = copied(config), chosen_task(config)
     model, family = config["model"], family_named(config["model"]["type"])
     if task is KeypointTask:

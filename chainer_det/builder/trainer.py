@@ -1,4 +1,4 @@
-"""From a config to a stock Chainer trainer, top to bottom. Every rank runs all of it."""
+"""Builds a stock Chainer trainer from a config, top to bottom. Every rank runs all of it."""
 
 import contextlib
 import functools
@@ -58,7 +58,7 @@ logger = logging.getLogger(__name__)
 
 
 def build_trainer(config: Mapping[str, Any], resume: str | Path | None = None) -> Trainer:
-    """A trainer that is ready to `run()`. `resume` is a snapshot's path, or "latest"."""
+    """Return a trainer that is ready to `run()`. `resume` is a snapshot's path, or "latest"."""
     guard_job()
     config = checked(config)
     context = Context.for_config(config)
@@ -128,9 +128,9 @@ def assemble(
     download: bool = True,
     is_trial: bool = False,
 ) -> Trainer:
-    """Everything between the data and the run folder. Writes no file.
+    """Build the model, the optimizer, the updater and the extensions. This writes no file.
 
-    A trial keeps its random weights, and may have settings that it does not use.
+    A trial, which only times steps, keeps its random weights and may have unused settings.
     """
     comm, fresh = context.comm, saved is None and not is_trial
     config, splits = resolved.config, resolved.splits
@@ -160,7 +160,7 @@ def assemble(
     context.optimizer = build_optimizer(config, context, rules)
     if fresh and config.get("optimizer_state"):
         load_optimizer_state(config, context)
-    # A trainer creates its folder, and other ranks than the first may not share its disk.
+    # A trainer creates its folder, and only rank 0 is sure to have the disk that it lies on.
     out = str(context.run.path) if comm.rank == 0 else os.devnull
     trainer = Trainer(build_updater(config, context), stop, out)
     add_extensions(trainer, config.get("extensions") or {}, context)

@@ -17,7 +17,7 @@ from chainer_det.tasks.class_masks import CLASS_MASKS
 from chainer_det.training.timing.schedules import Schedule
 from chainer_det.training.timing.stopping import Stop
 
-# Each setting, why it has no effect, and where the cause of that was written.
+# Yields each setting, why it has no effect, and where the cause of that was written.
 Unused = Iterator[tuple[Place, str, Origin]]
 
 _BOX_OPTIONS = [
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def refuse_unused(config: Config, context: Context, stop: Stop) -> None:
-    """Raises one error that names them all. A resume is not checked, so every run can go on."""
+    """Raises one error for all unused settings. A resume is not checked, so any run can go on."""
     found = [
         *_of_data(config, context),
         *_of_model(config, context),
@@ -96,7 +96,7 @@ def _model_choice(config: Config) -> Origin:
 
 
 def _has_own_code(config: Config) -> bool:
-    """The user's own code may make masks, or use them in any way."""
+    """Return whether the user's own code takes part, which may make or use masks in any way."""
     nodes = [config[key] for key in ("model", "train_chain", "updater") if config.get(key)]
     nodes += [*(config.get("extensions") or {}).values(), *(config["data"].get("augment") or ())]
     return not all(node.built_in for node in nodes)

@@ -1,1 +1,1 @@
-"""Using a finished run."""
+"""Loads a finished run, and predicts, tracks and exports with it."""

@@ -30,13 +30,13 @@ class Event(NamedTuple):
 
 @dataclass
 class _Visitor:
-    """What a counter remembers of a track."""
+    """Holds what a counter remembers of a track."""
 
     centre: Array
     last_seen: int = 0
-    side: float = 0  # Of a line: where the track last was beyond the margin.
+    side: float = 0  # The side of the line on which the track was last beyond the margin.
     went_through: bool = False  # Its latest change of side was between the line's ends.
-    entry: Event | None = None  # Into a zone, while the track stays there.
+    entry: Event | None = None  # Its entry into the zone, while it stays there.
     latest: Event | None = None  # Its last sighting in the zone.
 
 

@@ -1,4 +1,4 @@
-"""A trained model, ready to search images."""
+"""Defines `Detector`, which searches images and videos with a trained model."""
 
 import contextlib
 import logging
@@ -66,7 +66,7 @@ class Detector:
         self.category_ids: dict[str, int | str] = info["category_ids"]
         self._kernels, self._n_threads, self._gpu = kernels, n_threads, gpu or GPUSettings()
         self.image_rule = image_rule
-        self._is_threshold_set = False  # By the caller, through `score_thresh` or a preset.
+        self._is_threshold_set = False  # The caller may set it through `score_thresh` or a preset.
         self.thresholds = thresholds or Thresholds()
         self.stored = self.thresholds.stored
 

@@ -16,7 +16,7 @@ _USE_DETECT = "`detect` takes paths, PIL images and (height, width, 3) arrays"
 
 
 def pixels_of(image: object, rule: images.ImageRule) -> Array:
-    """A PIL image or an HWC array as HWC uint8 RGB, read by `rule` as its file would be."""
+    """Convert a PIL image or an HWC array to HWC uint8 RGB, as `rule` would read its file."""
     if isinstance(image, Image.Image):
         return _pixels_of_pil(image, rule)
     if not isinstance(image, np.ndarray):
@@ -32,7 +32,7 @@ def pixels_of(image: object, rule: images.ImageRule) -> Array:
 
 
 def checked_for_predict(imgs: Iterable[Array], is_built_in: bool) -> list[Array]:
-    """Names the usual mistakes. A user's own model may take other shapes and values."""
+    """Refuse the usual mistakes by name. A user's own model may take other shapes and values."""
     _refuse_file(imgs)
     if is_built_in and getattr(imgs, "ndim", 4) != 4:
         raise UserError(f"`predict` takes a list of images, even of one; {_USE_DETECT}")
@@ -69,7 +69,7 @@ def _pixels_of_pil(image: Image.Image, rule: images.ImageRule) -> Array:
 
 @contextlib.contextmanager
 def _without_file_name(image: Image.Image) -> Iterator[None]:
-    """Given a name, Pillow opens the file again to map it, and garbles a sideways grey TIFF."""
+    """Hide the file's name, with which Pillow would map it and garble a sideways grey TIFF."""
     with contextlib.ExitStack() as stack:
         if isinstance(image, ImageFile.ImageFile):
             stack.callback(setattr, image, "filename", image.filename)
@@ -94,7 +94,7 @@ def _refuse_file(value: object) -> None:
 
 
 def _has_range(rule: images.ImageRule, values: Array) -> bool:
-    """Whether a run on floating-point images gets such values, and not ones from 0 to 255."""
+    """Return whether the values are in the run's `pixel_range`, rather than from 0 to 255."""
     if isinstance(rule.pixel_range, str):
         return False
     is_from_0_to_1 = rule.pixel_range[1] <= 1 and values.max() <= 1
@@ -102,7 +102,7 @@ def _has_range(rule: images.ImageRule, values: Array) -> bool:
 
 
 def _refuse_fractions(values: Array) -> None:
-    """A nearly black image has whole numbers."""
+    """Refuse an image scaled from 0 to 1. One that is just nearly black has whole numbers."""
     is_small = values.dtype.kind == "f" and values.size and values.max() <= 1
     if is_small and values.min() >= 0 and (values % 1).any():
         raise UserError("the image has values from 0 to 1, but needs 0 to 255; multiply it by 255")

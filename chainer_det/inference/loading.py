@@ -55,7 +55,7 @@ def load_detector(
     tile: int | None = None,
     insize: int | Size | None = None,
 ) -> Detector:
-    """The detector of a run folder, with its "last" or "best" weights or those of a file.
+    """Load the detector of a run folder, with its "last" or "best" weights or those of a file.
 
     `run` may also be "detr", which finds COCO's classes, an ONNX export, or a config. A config's
     weights are `weights`, or else its own `pretrained`. `tile` replaces the side of the run's
@@ -68,7 +68,7 @@ def load_detector(
 
 
 def run_folder(source: Path) -> Path | None:
-    """The run folder that `source` is, or whose config it is. None for any other config."""
+    """Return the run folder that `source` is, or whose config it is. Any other config has none."""
     if source.is_file():
         return source.parent if is_saved_config(source) else None
     is_config = str(source) in bundled_configs() or source.suffix in (".yaml", ".yml")
@@ -76,7 +76,7 @@ def run_folder(source: Path) -> Path | None:
 
 
 def saved_tree(source: Path, overrides: Iterable[str] = ()) -> Section:
-    """A run's config, or any other, unchecked: its data and its GPU may be on another machine."""
+    """Return the config of `source` unchecked, since its data and its GPU may be elsewhere."""
     if is_export(source):
         return _tree_of_export(source, overrides)
     if run := run_folder(source):
@@ -129,7 +129,7 @@ def open_detector(
     comm: Communicator,
     insize: int | Size | None = None,
 ) -> Detector:
-    """`tree` is `saved_tree(source)`."""
+    """Build the detector and load its weights. `tree` is what `saved_tree(source)` returns."""
     if is_export(source) or is_export(weights):
         return _open_export(source, tree, weights, comm, insize)
     node = checked_key(tree, "model", Model)
@@ -199,7 +199,7 @@ def _keeping_random_state() -> Iterator[None]:
 def _open_export(
     source: Path, tree: Section, weights: str | Path, comm: Communicator, insize: int | Size | None
 ) -> Detector:
-    """The ONNX file is `source`, or else `weights` for the run or config `source`."""
+    """Open the ONNX file `source`, or else the ONNX file `weights` for a run or a config."""
     file = source if is_export(source) else Path(weights)
     if is_export(source) and weights != "last":
         raise UserError(f"{file} holds its own weights; leave out --weights")
@@ -227,5 +227,6 @@ def _set_input_size(model: chainer.Link, size: int | Size) -> None:
         raise UserError(f"the input size of {type(model).__name__} is not ours to set")
     try:
         model.set_input_size(size if isinstance(size, int) else (size[0], size[1]))
-    except (AssertionError, RuntimeError) as error:  # Chainer's, for a map without any cell.
+    # Chainer raises these for a map without any cell.
+    except (AssertionError, RuntimeError) as error:
         raise UserError(f"an input size of {size} is too small for this model: {error}") from error

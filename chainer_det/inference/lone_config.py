@@ -54,7 +54,7 @@ def completed(tree: Section, source: Path, weights: Weights) -> tuple[Section, J
 
 
 def _take_from_run(tree: Section, earlier: JSONObject) -> None:
-    """`earlier` is the config of the run that wrote the weights, or empty."""
+    """Fill in `tree` from `earlier`, the config of the run that wrote the weights, if any."""
     model, data = tree["model"], tree["data"]
     if earlier and earlier["model"]["type"] == model["type"]:
         for key in [key for key, value in model.items() if value == AUTO]:

@@ -35,7 +35,7 @@ INPUT = "image"
 
 
 class Metadata(msgspec.Struct):
-    """What an export says about itself. The file stores each field as JSON, under its name."""
+    """Describes an export. The file stores each field as JSON, under its name."""
 
     label_names: list[str]
     format_version: int
@@ -46,7 +46,7 @@ class Metadata(msgspec.Struct):
     lowest_score: float = DetectorModel.lowest_score
     detection_limit: int | None = None
     sharing_labels: list[tuple[int, int]] | None = None
-    common_threshold: float | None = None  # If the classes have their own.
+    common_threshold: float | None = None  # It is set if the classes have their own thresholds.
     weights: tuple[str, str] | None = None  # Their file's relative path, and its SHA-256.
 
     def write(self, model: "ModelProto") -> None:

@@ -14,9 +14,11 @@ from chainer_det.inference.result import Classes
 from chainer_det.runtime.progress import progress
 from chainer_det.structures.threshold import Threshold
 
-_LOWEST_SHARE = 0.25  # Of the threshold. Weaker detections are nearly all wrong, and go unseen.
+# Detections below this share of the threshold are nearly all wrong, and are ignored.
+_LOWEST_SHARE = 0.25
 _MAX_RARITY = 3  # How much more a detection of the rarest class may count.
-_UNRELATED = 96  # Looks that are this many bits apart do not make each other less worth picking.
+# Images whose hashes differ in this many bits do not make each other less worth picking.
+_UNRELATED = 96
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from chainer_det.structures.threshold import Threshold
 
 
 class PredictRun:
-    """One run of `predict`. `counts` has its objects by class, or with `track` its tracks."""
+    """Runs `predict` once. `counts` has its objects by class, or with `track` its tracks."""
 
     def __init__(
         self, detector: Detector, threshold: Threshold, classes: Classes, track: bool

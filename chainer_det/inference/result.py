@@ -1,4 +1,4 @@
-"""What a detector found in one image or frame."""
+"""Holds what a detector found in one image or frame."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

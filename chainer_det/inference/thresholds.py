@@ -1,4 +1,4 @@
-"""The lowest score that a detection needs, and where that value comes from."""
+"""Decides the lowest score that a detection needs, and says where that value comes from."""
 
 from pathlib import Path
 from typing import Literal
@@ -40,7 +40,7 @@ class Thresholds:
         return self.best is not None
 
     def in_force(self, requested: ThresholdSetting) -> Threshold:
-        """The requested threshold, or else the config's, or else the saved best, or else 0.5."""
+        """Return the requested threshold, or else the config's, the saved best or 0.5."""
         setting = self._configured if requested is None else requested
         setting = "best" if setting is None else setting
         if isinstance(setting, Threshold):

@@ -139,7 +139,7 @@ class Tracker:
         sure &= ~_duplicates(boxes, scores, sure, list(owners))
         for i in match(new, sure, _overlap(_SURE_IOU)):
             owners[i].hits += 2 if scores[i] >= (1 + self.threshold) / 2 else 1
-        # These two are no evidence of an object, but they keep its track alive.
+        # These two matches are no evidence of an object, but they keep its track alive.
         match(new, weak, _overlap(_WEAK_IOU))
         match([track for track in new if track.n_boxes == 1], sure, _nearness)
         for i in np.flatnonzero(sure).tolist():
@@ -212,7 +212,7 @@ def _checked(
 
 
 def _best_pairs(fit: Array) -> list[tuple[int, int]]:
-    """The rows and columns that pair up with the highest total. A fit of 0 forbids a pair."""
+    """Return the pairs of rows and columns with the highest total. A fit of 0 forbids a pair."""
     from scipy.optimize import linear_sum_assignment  # Its import is slow.
 
     rows, columns = linear_sum_assignment(fit, maximize=True)
@@ -240,14 +240,14 @@ def _nearness(tracks: Sequence[_Track], boxes: Array, labels: Array) -> Array:
 
 
 def _continuity(lost: _Track, new: _Track) -> float:
-    """How well a new track continues a lost one. Two that were seen together are two objects."""
+    """Rate how well a new track continues a lost one. Two that were seen together get 0."""
     if lost.label != new.label or lost.unseen_for <= new.age:
         return 0
     return float(_closeness(lost, new.centre, new.size, _MAX_DETOUR))
 
 
 def _closeness(track: _Track, centres: Array, sizes: Array, reach: float) -> Array:
-    """1 at the track's centre, and 0 from `reach` box sizes away or for a box of unlike size."""
+    """Return 1 at the track's centre, and 0 from `reach` box sizes away or for an unlike size."""
     distance = np.linalg.norm((centres - track.centre) / track.size, axis=-1)
     is_alike = np.abs(np.log(sizes / track.size)).max(axis=-1) < np.log(_MAX_SIZE_RATIO)
     return (1 - distance / reach).clip(0) * is_alike

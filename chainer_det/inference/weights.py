@@ -1,4 +1,4 @@
-"""Weights that make a whole detector, from any file or name that a model can load."""
+"""Loads the weights of a whole detector, from any file or name that a model can load."""
 
 import re
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Weights:
 
     @classmethod
     def of_config(cls, config: Path, weights: str | Path, own: str | None) -> "Weights":
-        """`own` is the config's `weights` or `pretrained`."""
+        """Choose the weights for a config. `own` is its `weights` or `pretrained`."""
         if weights not in ("last", "best"):
             return cls.at(weights)
         if weights == "last" and own and own != "imagenet" and not timm.is_timm(own):

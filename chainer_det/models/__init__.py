@@ -1,1 +1,1 @@
-"""Detectors and their train chains."""
+"""Defines the models and their train chains."""

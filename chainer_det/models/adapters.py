@@ -1,4 +1,4 @@
-"""Components that fit older projects' own classes into the builder."""
+"""Fits older projects' own classes into the builder."""
 
 import chainer
 
@@ -7,7 +7,7 @@ from chainer_det.config.kinds import Count
 
 
 def own_loss(model: chainer.Link) -> chainer.Link:
-    """For a model that returns its own loss when it is called on a batch."""
+    """Uses the model as the train chain. It must return its own loss when called on a batch."""
     return model
 
 

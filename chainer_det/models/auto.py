@@ -1,4 +1,4 @@
-"""What the families share in fitting a model's `auto` settings to the training data."""
+"""Helps the families to fit a model's `auto` settings to the training data."""
 
 import math
 from collections.abc import Sequence
@@ -21,17 +21,17 @@ Settings = dict[str, Any]  # The `model` of a config.
 
 @dataclass(frozen=True)
 class TrainingBoxes:
-    """One row for each box of the training images."""
+    """Holds one row for each box of the training images."""
 
     image_sizes: Array  # (N, 2): the height and width of the box's image.
-    extents: Array  # (N, 2): its own.
+    extents: Array  # (N, 2): the height and width of the box.
     n_neighbours: Array  # (N,): how many boxes its image has.
     label: Array  # (N,)
     n_images: int = 0
     sharing_classes: Sequence[tuple[str, str]] = ()  # The pairs that are labelled on the same box.
 
     def in_tiles(self, side: int) -> "TrainingBoxes":
-        """As if the images were cut into tiles. A crowded tile has four times its even share."""
+        """Return the boxes as if the images were tiled. A crowded tile has 4 times its share."""
         sizes = np.minimum(self.image_sizes, side)
         share = sizes.prod(axis=1) / self.image_sizes.prod(axis=1)
         counts = np.ceil(self.n_neighbours * np.minimum(4 * share, 1))
@@ -56,12 +56,12 @@ def choose(settings: Settings, key: str, value: object) -> None:
 
 
 def small_side(extents: Array) -> float:
-    """The side of a small box: the square root of the area at the 5th percentile."""
+    """Return the side of a small box: the square root of the area at the 5th percentile."""
     return float(np.quantile(np.sqrt(extents.prod(axis=1)), 0.05))
 
 
 def input_side(small_share: float, native_side: float) -> int:
-    """The side of a square input. Enlarging an image more than twice would show nothing new."""
+    """Return the side of a square input. Enlarging more than twice would show nothing new."""
     return to_stride(min(np.clip(SMALL_BOX_SIDE / small_share, *INPUT_SIDES), 2 * native_side))
 
 
@@ -83,12 +83,12 @@ def fit_anchors(settings: Settings, side: float, default_stride: int, earlier: S
 
 
 def detection_limit(boxes: TrainingBoxes) -> int:
-    """Twice the most crowded image's boxes, since unsure detections take places too."""
+    """Return twice the boxes of the most crowded image, since unsure detections take places too."""
     return max(100 * math.ceil(2 * boxes.n_neighbours.max() / 100), 300)
 
 
 def fit_tiles(boxes: TrainingBoxes, side: float) -> dict[str, int] | None:
-    """The config's `tiles` for a model whose input is a square of `side`, or None if none help."""
+    """Return the config's `tiles` for a square input of `side`, or None if tiles would not help."""
     native = np.sqrt(boxes.image_sizes.prod(axis=1, keepdims=True))
     size = to_stride(side * max(boxes.small_side(boxes.extents) / SMALL_BOX_SIDE, 1))
     if (

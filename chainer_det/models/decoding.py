@@ -1,4 +1,4 @@
-"""From a network's outputs to detections: box offsets, thresholds and suppression."""
+"""Turns a network's outputs into detections: box offsets, thresholds and suppression."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from chainer_det.structures.instances import Column, Instances
 
 # Long objects that lie diagonally side by side have upright boxes that overlap by up to this IoU.
 NEIGHBOURS_IOU = 0.7
-SAME_BOX_IOU = 0.8  # From this on, detections of different classes are taken for one object.
+SAME_BOX_IOU = 0.8  # From this IoU on, detections of different classes count as one object.
 
 LabelPairs = Sequence[tuple[int, int]]
 

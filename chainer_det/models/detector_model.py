@@ -1,4 +1,4 @@
-"""What every built-in model declares, and how a user's model is made to look like one."""
+"""Declares what a built-in model offers, and makes a user's model look like one."""
 
 import abc
 import copy
@@ -54,7 +54,7 @@ class DetectorModel(chainer.Chain):
     lowest_score = 0.01
     nms_thresh: float
     vote_thresh: float | None = None
-    max_candidates: int | None = None  # For each class, before suppression.
+    max_candidates: int | None = None  # This many of each class enter suppression.
     mean: Array  # (3, 1, 1): subtracted from the input.
     weight_layout: WeightLayout
     # `pretrained` goes to the backbone at this path, such as "extractor.base". Without a path, it
@@ -62,7 +62,7 @@ class DetectorModel(chainer.Chain):
     backbone_path: str | None = None
     published_urls: Mapping[str, str] = {}
     from_timm: Callable[..., Arrays] | None = None
-    max_detections: int | None = None  # In one image.
+    max_detections: int | None = None  # The limit for one image.
     # Only these pairs of labels may be found with the same box. None allows all.
     sharing_labels: Sequence[tuple[int, int]] | None = None
     tasks: tuple[Task, ...] = (BOXES,)

@@ -1,4 +1,4 @@
-"""All that the rest of the package knows about one kind of model."""
+"""Holds all that the rest of the package knows about one kind of model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ class Family:
     default_chains: Mapping[type, type]
     # The arrays with a row for each class. They are also looked for in a user's model.
     class_rows: tuple[ClassRows, ...] = ()
-    # Replaces each `auto` in the first settings. The last are those of the model whose weights
-    # must still fit, and are empty if there is none.
+    # Replaces each `auto` in its first argument. Its last holds the settings of the model whose
+    # weights must still fit, and is empty if there is none.
     fit_auto: Callable[[Settings, TrainingBoxes, Settings], None] = lambda *_: None
     n_epochs: Callable[[Settings, int], int]  # Says what `stop: auto` is, for this many images.
     # Gives the side of a square as large as the input, or as the largest that `auto` chooses.

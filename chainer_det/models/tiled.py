@@ -24,9 +24,10 @@ from chainer_det.structures.instances import Instances
 from chainer_det.structures.samples import Prediction
 
 _BATCH_SIZE = 4
-_EDGE_MARGIN = 0.004  # Of a tile's side. A box that ends this near an inner edge is cut by it.
+# A box is cut if it ends within this share of a tile's side from an inner edge.
+_EDGE_MARGIN = 0.004
 _SAME_OBJECT_IOU = 0.5
-_COVERED_SHARE = 0.7  # Of a piece's area, within the box of the object that it belongs to.
+_COVERED_SHARE = 0.7  # A piece belongs to an object whose box covers this share of its area.
 _MAX_PIECES = 1000
 
 

@@ -1,4 +1,4 @@
-"""What every built-in train chain declares."""
+"""Declares what a built-in train chain offers, and divides its loss over ranks and parts."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from chainer_det.structures.boxes import Array, Size
 
 # What the chain's encoder makes of a scene. Its first member is the image, as HWC uint8.
 Encoded = TypeVar("Encoded", bound=tuple[object, ...])
-Converter = Callable[..., object]  # From a batch and a device to the arguments of a chain.
+Converter = Callable[..., object]  # Turns a batch and a device into the arguments of a chain.
 Normalisers = Mapping[str, float]  # By the name of the term.
 
 
@@ -126,7 +126,7 @@ class TrainChain(chainer.Chain, Generic[Encoded]):
         return loss
 
     def anchors(self, input_size: Size) -> Array | None:
-        """The anchors for an input of this size, or None if the model has none."""
+        """Returns the anchors for an input of this size, or None if the model has none."""
         return None
 
 
@@ -137,7 +137,7 @@ def normalisers_of(terms: Terms) -> Normalisers:
 def pipeline_for(
     chain: chainer.Link, dataset: Dataset, augment: Sequence[Transform | Until], tiles: Tiles | None
 ) -> Pipeline:
-    """A user's chain has no encoder: its examples come as the last transform returns them."""
+    """Returns the chain's pipeline. A user's chain gets what the last transform returns."""
     if isinstance(chain, TrainChain):
         return chain.pipeline(dataset, augment, tiles)
     return Pipeline(dataset, augment, None, tiles)

@@ -1,1 +1,1 @@
-"""Scoring a finished run, and its report."""
+"""Checks a config, scores a finished run, and reports on it."""

@@ -1,11 +1,11 @@
-"""A few sentences on what to do next. Each gives the figure that it follows from."""
+"""Writes a few sentences on what to do next. Each gives the figure that it follows from."""
 
 from chainer_det.errors import listing
 from chainer_det.tasks.base import Scores
 
 WEAK_AP50 = 0.3
 UNTRAINED_AP50 = 0.05  # Below it, differences between classes and sizes are noise.
-MIN_COST = 0.02  # Of AP50. A kind of error that costs less is not worth a step.
+MIN_COST = 0.02  # A kind of error that costs less AP50 than this is not mentioned.
 MIN_BOXES = 20  # A score from fewer boxes is mostly chance.
 LAGGING_SHARE = 0.7  # A class or size lags if it scores less than this share of the rest.
 SMALL_SIDE = 32  # In pixels, as in COCO's sizes.

@@ -1,4 +1,4 @@
-"""Several runs side by side: their scores, what they cost, and the config keys that differ."""
+"""Compares runs by their scores, their costs and the config keys that differ."""
 
 import logging
 import statistics

@@ -51,11 +51,12 @@ N_PREVIEWS = 12
 
 
 class FitReport(TypedDict):
-    """How well the training boxes suit the model."""
+    """Says how well the training boxes suit the model."""
 
-    unmatched_share: float | None  # Of boxes that no anchor overlaps well, if there are anchors.
+    # The share of boxes that no anchor overlaps well, if there are anchors.
+    unmatched_share: float | None
     advice: str | None
-    too_dense: str | None  # Says so if an image has more boxes than the model can report.
+    too_dense: str | None  # A warning, if an image has more boxes than the model can report.
 
 
 class SplitReport(NamedTuple):
@@ -96,7 +97,7 @@ def check_config(config: Config, preview: Path | None = None) -> Checked:
     fitted = [key for key, value in config["model"].items() if value == "auto"]
     resolved = resolve(config, Alone())
     config, splits = resolved.config, resolved.splits
-    # On the CPU, so that a login node can check a config that is meant for GPUs.
+    # This uses the CPU, so that a login node can check a config that is meant for GPUs.
     context = Context(Alone(), chainer.get_device("@numpy"))
     with use_kernels("stock", compute_threads(Alone())):
         trainer = assemble(resolved, context, download=False)

@@ -1,4 +1,4 @@
-"""`report.html`: how a run trained, where it fails, and what to do next."""
+"""Writes `report.html`, which shows how a run trained, where it fails, and what to do next."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

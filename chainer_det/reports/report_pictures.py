@@ -1,4 +1,4 @@
-"""The report's photos. Each image is decoded, reduced and let go before the next."""
+"""Makes the report's photos. Only one image is held at full size at a time."""
 
 import os
 from collections import defaultdict
@@ -21,12 +21,12 @@ from chainer_det.tasks.shapes import ShapeTask
 
 N_WORST, N_CROPS = 12, 24
 N_MISSED_CLASSES, N_MISSED_IN_A_ROW = 10, 6
-MAX_BOXES_DRAWN = 400  # Of each outcome, in one image.
-MAX_LINES_DRAWN = 150  # Of one shape.
+MAX_BOXES_DRAWN = 400  # An image shows at most this many boxes of each outcome.
+MAX_LINES_DRAWN = 150  # A shape is drawn with at most this many lines.
 # The longest side and the most bytes of a photo, which bound the size of the page.
 WORST_LIMITS, EXAMPLE_LIMITS, CROP_LIMITS = (6000, 1_000_000), (640, 100_000), (320, 20_000)
 OPEN_SIDE = 900  # A smaller image opens enlarged to this.
-FONT_SIZE = 12  # Of captions, on the screen.
+FONT_SIZE = 12  # Captions have this size on the screen.
 
 Outcome = Literal["found", "false alarm", "missed", "detected", "labelled"]
 
@@ -46,7 +46,7 @@ class Picture(NamedTuple):
     address: str
     size: Size
     boxes: list[Box]
-    captions: Mapping[int, Array]  # Where those that fit go, by box.
+    captions: Mapping[int, Array]  # The place of each caption that fits, by its box's position.
 
     @property
     def name(self) -> str:
@@ -66,7 +66,7 @@ def worst_images(scored: BoxResults, task: ShapeTask | None = None) -> list[Pict
 
 
 def _paths(objects: Instances, task: ShapeTask | None) -> list[str]:
-    """Leaves out the corners that a screen would not show. A closed line of one point is a dot."""
+    """Returns each object's shape as an SVG path, without corners that a screen would not show."""
     if task is None:
         return [""] * len(objects)
     paths = []

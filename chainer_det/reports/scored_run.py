@@ -1,4 +1,4 @@
-"""What scoring a run gives, and its text for the terminal and the report."""
+"""Holds the result of scoring a run, and puts it into words for the terminal and the report."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,10 +15,11 @@ from chainer_det.tasks.boxes import BoxResults
 class ScoredRun:
     """A model without `predict` has no tasks and no dataset here, and only `chain_values`."""
 
-    scores: Scores  # All of them, with `chain_values`.
+    scores: Scores  # All scores, `chain_values` included.
     dataset: DetectionDataset | None = None
     tasks: tuple[Task, ...] = ()
-    results: Mapping[Task, Results] = field(default_factory=dict)  # Of the tasks with labels.
+    # Only tasks with labels have results.
+    results: Mapping[Task, Results] = field(default_factory=dict)
     examples: Mapping[int, Prediction] = field(default_factory=dict)  # By the image's position.
     chain_values: Scores = field(default_factory=dict)
     category_ids: Mapping[str, int | str] = field(default_factory=dict)

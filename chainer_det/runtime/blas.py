@@ -89,7 +89,7 @@ def _set_count(count: int | None) -> None:
 
 
 def _let_any_thread_set(library: threadpoolctl.LibController) -> None:
-    """threadpoolctl 3.8 silently ignores every thread but the first that set OpenBLAS's count."""
+    """Work around threadpoolctl 3.8, which lets only the first thread set OpenBLAS's count."""
     if hasattr(library, "clear_controlling_thread"):
         library.clear_controlling_thread(force=True)
 
@@ -100,7 +100,7 @@ def _libraries() -> list[threadpoolctl.LibController]:
 
 
 def _before_fork() -> None:
-    """OpenBLAS stops its threads at a fork, which would hang a product that is using them."""
+    """Wait for threaded products to end: OpenBLAS stops its threads at a fork, and they hang."""
     _changed.acquire()
     _wait_for_turn(1, first=True)
 

@@ -1,4 +1,4 @@
-"""Tools for settings that each thread chooses for itself, in `with` blocks."""
+"""Holds settings that each thread chooses for itself, in `with` blocks."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ class PerThread(threading.local, Generic[T]):
         self._open_blocks: dict[object, T] = {}
 
     def get(self) -> T:
-        """The value of this thread's newest open block, or else the default."""
+        """Return the value of this thread's newest open block, or else the default."""
         return self._value
 
     @contextlib.contextmanager

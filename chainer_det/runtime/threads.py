@@ -1,4 +1,4 @@
-"""How many threads a computation may use. Each calling thread has its own budget."""
+"""Decides how many threads a computation may use. Each calling thread has its own budget."""
 
 import contextlib
 import math
@@ -14,12 +14,12 @@ from chainer_det.runtime.world import Communicator, all_gather
 
 USER_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
-# None outside any budget, and inside a part of a `parallel_for`.
+# The budget is None outside `thread_budget`, and inside a part of a `parallel_for`.
 _budget: PerThread[int | None] = PerThread(None)
 
 
 def compute_threads(comm: Communicator) -> int:
-    """This rank's threads: the user's setting, or else its share of the cores it may run on.
+    """Return the user's thread count, or else this rank's share of the cores it may run on.
 
     The number of loader workers is ignored on purpose. The thread count changes rounding, and a
     run must give the same weights with any number of workers.
@@ -43,7 +43,7 @@ def thread_budget(n_threads: int) -> Iterator[None]:
 
 
 def available_threads() -> int:
-    """How many threads a `parallel_for` that starts here would use."""
+    """Return how many threads a `parallel_for` that starts here would use."""
     return _budget.get() or 1
 
 
@@ -65,7 +65,7 @@ def parallel_blas() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _without_opencv_pool() -> Iterator[None]:
-    """Our images are small, and OpenCV's pool does not survive a fork."""
+    """Turn OpenCV's thread pool off. Our images are small, and it does not survive a fork."""
     before = cv2.getNumThreads()
     cv2.setNumThreads(0)
     try:
@@ -84,7 +84,7 @@ def _allowed_cores() -> set[int]:
 
 
 def _container_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> float:
-    """The container's limit in cores, rounded up, from cgroup v2's file or else v1's two."""
+    """Return the container's limit in cores, rounded up, from cgroup v2 or else v1."""
     for names in (
         ["cpu.max"],
         ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"],

@@ -86,7 +86,7 @@ def start_mpi() -> ModuleType:
     # MPICH would abort under Open MPI's launcher, before it could be asked anything.
     if under_open_mpi() and "MPICH" in (mpi_library() or ""):
         raise _mismatch(size)
-    # So would the `mpi` extra's under PMIx, which it was built without.
+    # The `mpi` extra's MPICH would also abort under PMIx, which it was built without.
     if "PMIX_RANK" in os.environ and "PMI_SIZE" not in os.environ and _has_mpich_wheel():
         raise _mismatch(size)
     # Loader workers are forked, at which libfabric's EFA provider would otherwise abort.
@@ -213,7 +213,7 @@ def on_main(comm: Communicator, work: Callable[[], T]) -> T:
 
 
 def multi_node_batch_norm() -> type:
-    """Return chainerMN's link, which computes batch statistics over all ranks."""
+    """Return ChainerMN's link, which computes batch statistics over all ranks."""
     from chainermn.links import MultiNodeBatchNormalization
 
     return MultiNodeBatchNormalization

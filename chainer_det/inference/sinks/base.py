@@ -1,4 +1,4 @@
-"""What every sink offers."""
+"""Defines the base class of the sinks."""
 
 import abc
 import contextlib

@@ -68,7 +68,7 @@ class COCOWriter(DatasetWriter):
 
 
 def _shape_keys(shape: Shape, size: Size) -> dict[str, Any]:
-    """A turned box is written as a polygon, which every tool reads."""
+    """Returns the keys of a mask, a turned box or keypoints. A turned box becomes a polygon."""
     if shape.outline is not None:
         patch = shape.outline.patch(0, size)
         return {"segmentation": patch.for_coco(size), "area": patch.area}

@@ -1,4 +1,4 @@
-"""The base of the dataset writers, which names and stores the images for every format."""
+"""Defines the base of the dataset writers, which names and stores the images for every format."""
 
 import abc
 import contextlib
@@ -35,12 +35,12 @@ _MAX_STEM_BYTES = 200  # Leaves room for a number and a suffix.
 class Shape(NamedTuple):
     """An object, in the values that a text file holds."""
 
-    label: int  # In the dataset's list of classes.
+    label: int  # Its position in the dataset's list of classes.
     name: str
     xyxy: list[float]
     score: float
     fields: dict[str, Any]  # Every further field of its `Instances`, but that of the task.
-    outline: Outlines | None = None  # One row.
+    outline: Outlines | None = None  # It has one row.
     corners: list[list[float]] | None = None  # Each is x, y.
     keypoints: list[Keypoint] | None = None
 
@@ -56,8 +56,8 @@ class Shape(NamedTuple):
 class Labelled(NamedTuple):
     """An image that is stored in the dataset, with its objects."""
 
-    stem: str  # Unique in the dataset.
-    path: str  # From the dataset's folder.
+    stem: str  # It is unique in the dataset.
+    path: str  # It is relative to the dataset's folder.
     size: Size
     shapes: list[Shape]
     field_names: list[str]
@@ -70,7 +70,7 @@ class Labelled(NamedTuple):
 class DatasetWriter(Sink):
     """Writes the results as a dataset of `classes`. `claim_dataset` makes one."""
 
-    annotations: str  # The folder that holds them, or the file.
+    annotations: str  # The folder that holds the annotations, or their one file.
     image_folder = "images"
     # Datumaro and supervision refuse a path or a link that leaves the folder.
     copies_images = True
@@ -188,7 +188,7 @@ def _with_shape(shape: Shape, row: Field) -> Shape:
 
 
 def _has_rotation_tag(file: Path) -> bool:
-    """Some tools apply EXIF's rotation and others do not, so no boxes would fit in all."""
+    """Returns whether EXIF turns the image. Only some tools obey that, so no boxes suit all."""
     with images.opened(file) as image:
         return images.orientation_of(image) in range(2, 9)
 

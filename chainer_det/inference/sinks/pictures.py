@@ -73,7 +73,7 @@ class Pictures(Sink):
 
     @contextlib.contextmanager
     def _recording(self, video: Video) -> Iterator[None]:
-        """A file that was not read to its end gets another name, and replaces no whole video."""
+        """Writes the drawn video. An unfinished one gets another name, to replace no whole one."""
         path = self._paths[video.name]
         partial, unfinished = partial_name(path), with_ending(path, "_unfinished")
         try:
@@ -91,7 +91,7 @@ class Pictures(Sink):
 
 
 class Masks(Sink):
-    """A video's masks get a folder, in which each is named by its frame's number."""
+    """Writes each class mask as a PNG. A video's go into a folder, named by their frames."""
 
     def __init__(self, folder: Path, outputs: Outputs, media: Mapping[Location, str]) -> None:
         self.folder, self._outputs, self.count = folder, outputs, 0

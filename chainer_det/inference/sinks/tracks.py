@@ -39,7 +39,7 @@ class MOTFiles(Sink):
             yield
 
     def add(self, result: DetectionResult) -> None:
-        if not self._write:  # Only now, so that a run without a result replaces nothing.
+        if not self._write:  # It opens late, so that a run without a result replaces nothing.
             self._path = self._outputs.claim_free_name(self._path)
             self._write = self._opened.enter_context(self._outputs.open(self._path)).write
         for one in result:

@@ -21,7 +21,7 @@ class Backbone:
     strides: tuple[int, ...]
     widths: tuple[int, ...]
     mean: Array = IMAGENET_MEAN
-    needs_weights = False  # Whether it is of no use without pretrained ones.
+    needs_weights = False  # Whether it is of no use without pretrained weights.
     rounds_up = False  # Whether a map's sides are the image's over the stride, rounded up.
     # The Hugging Face repository that each name for `pretrained` stands for.
     published_weights: dict[str, str] = {}
@@ -32,7 +32,7 @@ class Backbone:
 
 
 class FeatureMaps(NamedTuple):
-    """The maps of a backbone that a model uses: those from `first` on."""
+    """Describes the maps of a backbone that a model uses: those from `first` on."""
 
     first: int
     strides: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""A vision transformer that never learns. It computes on bare arrays, and keeps none of them."""
+"""Defines a frozen vision transformer. It computes on bare arrays, and keeps none of them."""
 
 import math
 
@@ -36,7 +36,7 @@ class _Linear(chainer.Link):
 
 
 class _Block(chainer.Chain):
-    """One layer. The parameters of its layer norms are folded into the linear layers after them."""
+    """Computes one layer. Its norms' parameters are folded into the linear layers after them."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

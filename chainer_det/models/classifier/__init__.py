@@ -1,4 +1,4 @@
-"""A classifier of whole images, on the same backbones as the detectors."""
+"""Classifies whole images, on the same backbones as the detectors."""
 
 from chainer_det.config.components import Entry
 from chainer_det.models.classifier.export import onnx_graph

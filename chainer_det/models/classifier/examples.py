@@ -1,4 +1,4 @@
-"""A classifier's examples: an image, and a target with a number for each class."""
+"""Makes a classifier's examples: an image, and a target with a number for each class."""
 
 from collections.abc import Sequence
 

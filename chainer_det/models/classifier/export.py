@@ -1,4 +1,4 @@
-"""The classifier's `detect` as an ONNX graph."""
+"""Builds the classifier's `detect` as an ONNX graph."""
 
 import numpy as np
 

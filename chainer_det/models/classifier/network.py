@@ -1,4 +1,4 @@
-"""A backbone, global average pooling and one linear layer."""
+"""Defines the classifier: a backbone, global average pooling and one linear layer."""
 
 from collections.abc import Iterable
 from typing import Annotated

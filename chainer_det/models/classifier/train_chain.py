@@ -1,4 +1,4 @@
-"""The classifier's loss."""
+"""Computes the classifier's loss."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from chainer_det.structures.boxes import Array
 
 
 class ClassifierTrainChain(TrainChain[Labelled]):
-    """Softmax cross-entropy or, for multiple labels, the mean of each class's binary one.
+    """Computes softmax cross-entropy or, for multiple labels, the mean of each class's binary one.
 
     `label_smoothing` is the share of a target that is spread evenly over the possible answers.
     """

@@ -1,1 +1,1 @@
-"""DETR (Carion et al., 2020) with its published COCO weights. It predicts, but does not train."""
+"""Runs DETR (Carion et al., 2020) with its published COCO weights. It does not train."""

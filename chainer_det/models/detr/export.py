@@ -1,4 +1,4 @@
-"""DETR's `detect` as an ONNX graph."""
+"""Builds DETR's `detect` as an ONNX graph."""
 
 from chainer_det.models.detr.network import DETR, TO_CORNERS
 from chainer_det.models.detr.weights import COCO_IDS

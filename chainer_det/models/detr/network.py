@@ -1,4 +1,4 @@
-"""DETR's network, and how an image becomes its input and its outputs become detections."""
+"""Defines DETR's network, prepares its input, and turns its outputs into detections."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""DETR's encoder and decoder. Their links have the names that the published weights have."""
+"""Defines DETR's encoder and decoder. Their links are named as in the published weights."""
 
 import chainer
 import chainer.functions as F

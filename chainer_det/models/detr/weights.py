@@ -32,7 +32,7 @@ _RENAMES = (
 
 
 def load_weights(model: chainer.Chain, source: str | Path) -> None:
-    """`source` is a repository on Hugging Face, or a safetensors file."""
+    """Load the weights from `source`: a repository on Hugging Face, or a safetensors file."""
     theirs = {k: a for k, a in timm.read_timm(source).items() if ".backbone." not in k}
     ours = {path: a for path, a in arrays_of(model).items() if not path.startswith("backbone/")}
     names = {path: _published_name(path) for path in ours}

@@ -1,4 +1,4 @@
-"""Faster R-CNN, on one feature map (VGG16) or on a pyramid."""
+"""Defines Faster R-CNN, on one feature map (VGG16) or on a pyramid."""
 
 import functools
 

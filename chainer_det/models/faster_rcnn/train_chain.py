@@ -1,4 +1,4 @@
-"""Faster R-CNN's four losses, for batches of any size.
+"""Computes Faster R-CNN's four losses, for batches of any size.
 
 Each loss is a mean over an image's sample, and then over the images, as in ChainerCV. Targets
 are chosen on the host. The head runs within `loss`, since the targets decide its RoIs.
@@ -42,7 +42,7 @@ class _Truth(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """The samples of a batch, joined."""
+    """Holds the sampled anchors or RoIs of all images of a batch."""
 
     image: Array
     index_in_image: Array
@@ -113,7 +113,7 @@ class _TwoStageChain(TrainChain[Example]):
         """Returns `_TERMS`, each summed over the images."""
 
     def _common_size(self, batch: Sequence[Example]) -> Size:
-        """The size that holds every image of the global batch, whatever the number of ranks."""
+        """Returns the size that holds every image of the batch on all ranks."""
         everyone = all_gather(self.comm, [example[0].shape[:2] for example in batch])
         height, width = np.max([size for part in everyone for size in part], axis=0).tolist()
         return round_up((height, width), getattr(self.model, "stride", 1))
@@ -131,7 +131,7 @@ class _TwoStageChain(TrainChain[Example]):
     def _sample_rois(
         self, proposals: list[Array], truths: list[_Truth], n_sample: int
     ) -> tuple[Array, _Rows]:
-        """The true boxes join the proposals, so that the head has positives from the start."""
+        """Samples RoIs from the proposals and the true boxes, which give the first positives."""
         chosen, samples = [], []
         for rois, truth in zip(proposals, truths):
             candidates = np.vstack([rois, truth.bbox])
@@ -142,7 +142,7 @@ class _TwoStageChain(TrainChain[Example]):
         return np.vstack(chosen), self._join(samples)
 
     def _box_loss(self, predicted: Variable, rows: _Rows, sigma: float) -> Variable:
-        """Smooth L1 over the positives."""
+        """Returns the smooth L1 loss of the positives."""
         beta = 1 / sigma**2
         errors = F.huber_loss(predicted, rows.offsets, beta, "sum_along_second_axis") / beta
         return F.sum(errors * (rows.weight * (rows.label > 0)))
@@ -159,7 +159,7 @@ class _TwoStageChain(TrainChain[Example]):
 
 
 class FasterRCNNTrainChain(_TwoStageChain):
-    """For FasterRCNNVGG16 and other subclasses of ChainerCV's single-map Faster R-CNN."""
+    """Trains FasterRCNNVGG16, and other subclasses of ChainerCV's single-map Faster R-CNN."""
 
     def __init__(
         self,
@@ -216,7 +216,7 @@ class FasterRCNNTrainChain(_TwoStageChain):
 
 
 class FPNTrainChain(_TwoStageChain):
-    """For the Faster R-CNN models with a feature pyramid."""
+    """Trains the Faster R-CNN models that have a feature pyramid."""
 
     def __init__(
         self,

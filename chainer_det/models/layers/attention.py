@@ -1,4 +1,4 @@
-"""Multi-head attention for inference, on arrays and as ONNX nodes."""
+"""Computes multi-head attention for inference, on arrays and as ONNX nodes."""
 
 import chainer
 import numpy as np

@@ -119,7 +119,7 @@ def _scale_change(factor: float, before: NdArray, now: NdArray) -> NdArray:
 def normalised_convolution(
     x: chainer.Variable, conv: L.Convolution2D, norm: L.BatchNormalization, relu: bool
 ) -> chainer.Variable:
-    """For a `conv` without bias. In prediction, the three steps are one pass."""
+    """Apply a `conv` without bias, `norm` and any ReLU. In prediction, they are one pass."""
     if not chainer.config.train and can_fuse(x, conv, norm):
         return fused_layer(x, conv.W, conv, norm, None, relu)
     return F.relu(norm(conv(x))) if relu else norm(conv(x))

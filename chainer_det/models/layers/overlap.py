@@ -1,4 +1,4 @@
-"""The generalised IoU of pairs of boxes (Rezatofighi et al., 2019), as one function of the graph.
+"""Computes the generalised IoU of pairs of boxes (Rezatofighi et al., 2019) in one graph node.
 
 Its derivative is written out. Built from Chainer's functions, it would be ninety of them a step.
 """
@@ -22,7 +22,7 @@ def box_overlaps(predicted: Variable, wanted: Variable | Array) -> tuple[Variabl
 
 
 def offset_overlaps(predicted: Variable, wanted: Variable | Array) -> tuple[Variable, Variable]:
-    """The same for centres and logarithms of sizes, in units of any anchor."""
+    """Does the same for boxes given as centres and logarithms of sizes, in units of any anchor."""
     return _Overlap(_of_offsets).apply((predicted, wanted))
 
 
@@ -77,7 +77,7 @@ def _overlaps(start: Array, end: Array, wanted_start: Array, wanted_end: Array) 
 
 
 def _overlaps_on_gpu(*corners: Array) -> Overlaps:
-    """The same in one launch. Each thread has one axis of a box, and also reads the other."""
+    """Does the same in one launch. Each thread has one axis of a box, and also reads the other."""
     iou, giou, by_start, by_end = cuda.elementwise(
         "T start, T end, T wanted_start, T wanted_end, T start2, T end2, T wanted_start2, "
         "T wanted_end2",

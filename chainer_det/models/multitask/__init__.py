@@ -1,4 +1,4 @@
-"""SSD with a second head, which gives each pixel a class."""
+"""Defines SSD with a second head, which gives each pixel a class."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Multi-task SSD networks: two on VGG16, and a light one for any backbone."""
+"""Defines the multi-task SSD networks: two on VGG16, and a light one for any backbone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from chainer_det.tasks.class_masks import CLASS_MASKS
 
 
 class _ClassPairs(ClassRows):
-    """Filters from classes to classes, whose second axis follows the classes too."""
+    """Names the filters from classes to classes, whose second axis follows the classes too."""
 
     def merge(
         self, ours: Array, theirs: Array, n_ours: int, n_theirs: int, labels: Mapping[int, int]
@@ -43,7 +43,7 @@ CLASS_ROWS = (
 
 
 class Outputs(NamedTuple):
-    """What the network returns. The outputs of a task that is off are None."""
+    """Holds the network's outputs. Those of a task that is off are None."""
 
     offsets: Variable | None
     logits: Variable | None

@@ -1,4 +1,4 @@
-"""Multi-task SSD's examples and loss."""
+"""Makes multi-task SSD's examples, and computes its loss."""
 
 from collections import deque
 from typing import Literal, NamedTuple
@@ -25,7 +25,7 @@ from chainer_det.tasks.class_masks import CLASS_MASKS
 
 
 class Targets(NamedTuple):
-    """Those of a task that is off are None."""
+    """Holds the targets of both tasks. Those of a task that is off are None."""
 
     boxes: BoxTargets | None
     masks: Array | None
@@ -33,7 +33,7 @@ class Targets(NamedTuple):
 
 
 class MaskEncoder(SSDEncoder):
-    """SSD's targets, and then the mask at the input's size. Padding is void."""
+    """Adds the mask, at the input's size, to SSD's targets. Padding is void."""
 
     def __init__(
         self, model: MultiTask, iou_thresh: float, random_interpolation: bool, matching: Matching
@@ -50,7 +50,7 @@ class MaskEncoder(SSDEncoder):
 
 
 class MultiTaskTrainChain(SSDTrainChain):
-    """`SSDTrainChain`'s loss, and the mean cross-entropy of the labelled pixels.
+    """Adds the mean cross-entropy of the labelled pixels to `SSDTrainChain`'s loss.
 
     With `weighting: fixed` they count `2 * split` and `2 * (1 - split)` times. `dynamic` starts so,
     and every `period` updates moves weight to the task that improves more slowly. `learned` trains
@@ -82,7 +82,8 @@ class MultiTaskTrainChain(SSDTrainChain):
                 self.weights = DynamicSplit(split, period)
             else:
                 self.weights = FixedSplit(split)
-        # Of the batch's parts so far. A list would count as a setting, and void the recordings.
+        # The losses of the batch's parts so far. Replay would take a list for a setting that
+        # changes.
         self._losses: deque[tuple[float, float]] = deque()
 
     def anchors(self, input_size: Size) -> Array | None:

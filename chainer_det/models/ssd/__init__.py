@@ -1,4 +1,4 @@
-"""The Single Shot MultiBox Detector."""
+"""Defines the Single Shot MultiBox Detector."""
 
 import functools
 from collections.abc import Sequence

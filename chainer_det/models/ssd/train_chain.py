@@ -1,4 +1,4 @@
-"""SSD's loss."""
+"""Computes SSD's loss."""
 
 import functools
 from collections.abc import Sequence
@@ -21,17 +21,17 @@ from chainer_det.runtime.world import Communicator
 from chainer_det.structures.boxes import Array, Size
 
 _MIN_ROWS = 32
-_FILLER = -1  # The label of a row that only fills up. Chainer's cross-entropy ignores it.
+_FILLER = -1  # The label of a padding row. Chainer's cross-entropy ignores it.
 
 
 class Targets(NamedTuple):
-    """Anchors are counted through the batch. Lists are filled up, so that their lengths repeat."""
+    """Numbers the anchors through the batch. The lists are padded, so that their lengths repeat."""
 
     positives: Array
-    offsets: Array  # Of the positives.
-    weight: Array  # 1 for each positive, and 0 for a row that fills up.
+    offsets: Array  # The offsets of the positives.
+    weight: Array  # 1 for each positive, and 0 for padding.
     chosen: Array  # The positives and then the hard negatives.
-    labels: Array  # Of the chosen anchors.
+    labels: Array  # The labels of the chosen anchors.
     n_positives: int
 
 

@@ -1,4 +1,4 @@
-"""YOLOv2 and YOLOv3, with Darknet's losses and weight files."""
+"""Defines YOLOv2 and YOLOv3, with Darknet's losses and weight files."""
 
 from chainer_det.config.components import Entry
 from chainer_det.config.kinds import Count

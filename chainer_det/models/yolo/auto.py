@@ -20,7 +20,7 @@ from chainer_det.models.auto import (
 from chainer_det.models.yolo.network import V2_ANCHORS, V3_ANCHORS
 from chainer_det.structures.boxes import Array
 
-INPUT_SIDES = (320, 608)  # Of a square with as many pixels.
+INPUT_SIDES = (320, 608)  # The input has as many pixels as a square with a side in this range.
 _DEFAULT_SIDE = 416
 _MAX_CLUSTERED = 20_000
 

@@ -1,4 +1,4 @@
-"""YOLO's examples, and losses whose gradients are Darknet's."""
+"""Makes YOLO's examples, and computes losses whose gradients are Darknet's."""
 
 import abc
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ Example = tuple[Array, Array, Array, int]  # The image, its boxes, their labels,
 
 RESIZE_INTERVAL = 10  # In iterations.
 _TERMS = ("loss/box", "loss/object", "loss/background", "loss/class")
-_MIN_BOX_SHARE = 0.001  # Of the input's side.
+_MIN_BOX_SHARE = 0.001  # A box with a side below this share of the input's is dropped.
 _V2_OBJECT_WEIGHT, _V2_PRIOR_WEIGHT = 5, 0.01
 
 
@@ -60,12 +60,12 @@ class LetterboxEncoder:
 
 
 class Targets(NamedTuple):
-    """For a batch whose slots are counted through. The first five are of the assigned slots."""
+    """Numbers the slots through the batch. The first five fields describe the assigned slots."""
 
     slot: Array  # (M,)
     box: Array  # (M, 4), as `Slots.encode` gives it.
-    weight: Array  # (M, 1): of the box's loss, from 2 for a speck to 1 for the whole image.
-    iou: Array  # (M,): of the predicted box.
+    weight: Array  # (M, 1): the box loss's weight, from 2 for a speck to 1 for the whole image.
+    iou: Array  # (M,): the IoU of the predicted box with the true one.
     classes: Array  # (M, C): 1 for a right class.
     background: Array  # For every slot: 1 if it should say that there is no object.
     iteration: int
@@ -90,7 +90,7 @@ class YOLOTrainChain(TrainChain[Example]):
         """Returns `_TERMS`, not yet summed. `y` has a row for each slot of the batch."""
 
     def anchors(self, input_size: Size) -> Array:
-        """At nearly every place, since a box is matched by its shape alone."""
+        """Returns anchors at nearly every place, since a box is matched by its shape alone."""
         placed = []
         for anchor in (np.array(anchor) for level in self.model.levels for anchor in level.anchors):
             axes = map(np.arange, (0, 0), input_size, np.maximum(anchor / 12, 2))
@@ -219,10 +219,10 @@ class YOLOv3TrainChain(YOLOTrainChain):
 
 
 def _columns(rows: Variable) -> tuple[Variable, ...]:
-    """Centre, size, objectness and classes."""
+    """Splits the rows into centre, size, objectness and classes."""
     return F.split_axis(rows, [2, OBJECTNESS, FIRST_CLASS], axis=1)
 
 
 def _cross_entropy(logits: Variable, target: Array) -> Variable:
-    """Chainer's own takes only targets of 0 and 1."""
+    """Returns the sigmoid cross-entropy. Chainer's own takes only targets of 0 and 1."""
     return F.softplus(logits) - logits * target

@@ -1,1 +1,1 @@
-"""Scoring during a run."""
+"""Scores the model during a run."""

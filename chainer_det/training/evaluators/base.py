@@ -1,4 +1,4 @@
-"""The extension that every built-in evaluator is."""
+"""Defines the base class of the built-in evaluators."""
 
 import abc
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ class Evaluating(chainer.training.Extension, abc.ABC):
     priority = chainer.training.PRIORITY_WRITER
     name = "validation"
     main_score: str
-    score_names: Sequence[str] | None = None  # Without those by class. None if they are unknown.
+    # These leave out the scores by class, and are None if unknown.
+    score_names: Sequence[str] | None = None
     dataset: Dataset
 
     @abc.abstractmethod

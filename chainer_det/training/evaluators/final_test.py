@@ -1,4 +1,4 @@
-"""The one pass over `data.test`, when a run ends."""
+"""Scores `data.test` once, when a run ends."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Pictures of what the model finds, drawn during a run."""
+"""Draws what the model finds during a run."""
 
 from pathlib import Path
 

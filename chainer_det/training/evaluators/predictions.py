@@ -1,4 +1,4 @@
-"""The evaluators that score a model's predictions: VOC's, COCO's, and that of class masks."""
+"""Scores a model's predictions: boxes as VOC or COCO does, and class masks."""
 
 import abc
 import logging
@@ -46,7 +46,7 @@ class DetectionEvaluator(Evaluating):
 
     box_scores: tuple[str, ...] = ("map",)
     dataset: DetectionDataset
-    last_pass: BoxResults | None = None  # For `BestThreshold`.
+    last_pass: BoxResults | None = None  # `BestThreshold` takes these.
     _boxes = BOXES
 
     def __init__(

@@ -1,4 +1,4 @@
-"""scikit-learn's scores of a classifier or a regressor."""
+"""Scores a classifier or a regressor with scikit-learn."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ _TOP_K_NEEDS = "top_k needs one class for each example, out of several"
 
 
 class ScoreEvaluator(Evaluator):
-    """As `Evaluator`, and reports `scores` over all examples. The first picks the best weights.
+    """Adds `scores` over all examples to `Evaluator`'s values. The first picks the best weights.
 
     The targets are the last array of a batch. The model's outputs are logits, or for `mae`, `rmse`
     and `mape` the values themselves. `k` is that of `top_k`, and `average` joins the classes' `f1`,
@@ -128,7 +128,7 @@ class ScoreEvaluator(Evaluator):
         if targets.shape != logits.shape or targets.min() < 0 or targets.max() > 1:
             raise ValueError("a target must be a class's number, or from 0 to 1 for each class")
         is_single = len(classes) > 1 and np.allclose(targets.sum(axis=1), 1, atol=0.01)
-        logits = logits.astype(np.float64)  # Or sure answers would all tie at 1.
+        logits = logits.astype(np.float64)  # In float32, sure answers would all tie at 1.
         if self._task.multi_label if self._task else not is_single:
             return targets >= 0.5, logits > 0, F.sigmoid(logits).array, True
         true, predicted = (a.argmax(axis=1)[:, None] == classes for a in (targets, logits))

@@ -1,4 +1,4 @@
-"""The train chain's own values, such as loss and accuracy, on validation data."""
+"""Computes the train chain's own values, such as loss and accuracy, on validation data."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -102,7 +102,7 @@ class Evaluator(Evaluating):
 
 @contextlib.contextmanager
 def _without_other_ranks(chain: chainer.Link) -> Iterator[None]:
-    """Ranks have different numbers of batches here, so the chain must not wait for the others."""
+    """Keep the chain from waiting for other ranks, which may have fewer batches here."""
     comm = getattr(chain, "comm", None)
     if comm:
         chain.comm = Alone()

@@ -1,4 +1,4 @@
-"""Prepares a run folder for training: it keeps one history, and no file in it is lost."""
+"""Prepares a run folder for training, so that it holds one history and loses no file."""
 
 import filecmp
 import logging

@@ -72,7 +72,8 @@ class BestValue:
     def __init__(self, key: str, mode: Mode = "auto") -> None:
         self.rises = not _should_fall(key) if mode == "auto" else mode == "max"
         self.key, self._sign, self.value = key, 1 if self.rises else -1, math.nan
-        self.replaced_key: str | None = None  # A resumed run watched this before an edit.
+        # A resumed run watched this key before its config was edited.
+        self.replaced_key: str | None = None
 
     def read(self, observation: Mapping[str, chainer.Variable | float]) -> float | None:
         value = observation.get(self.key)

@@ -1,1 +1,1 @@
-"""One training step."""
+"""Performs one training step."""

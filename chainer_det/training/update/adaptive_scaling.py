@@ -1,4 +1,4 @@
-"""A loss scale for each layer, which follows the size of that layer's gradient."""
+"""Gives each layer its own loss scale, which follows the size of that layer's gradient."""
 
 import contextlib
 import copy
@@ -20,7 +20,7 @@ from chainer_det.training.update.loss_scaling import Scaling
 from chainer_det.training.update.scale_rule import Statistics, choose_for_layer
 
 INTERVAL = 100
-# The tables of what rank 0 measures when the scales are chosen.
+# Rank 0 fills these tables whenever the scales are chosen.
 COLUMNS = {
     "loss_scale.csv": "iter,label,key,val",
     "grad_stats.csv": "iter,label,index,size,nonzero,min,max,mean,std,norm",
@@ -41,9 +41,9 @@ class AdaptiveScaling(Scaling):
     ) -> None:
         self._updater, self._comm, self._interval = updater, comm, interval or INTERVAL
         self.scales: dict[str, float] = {}
-        self._chosen: dict[str, float] = {}  # In this iteration.
+        self._chosen: dict[str, float] = {}  # The scales that this iteration has chosen.
         self._recorded: set[str] = set()
-        # For `ScaleRecords`, which takes them after each iteration.
+        # `ScaleRecords` takes these after each iteration.
         self.rows: dict[str, list[Row]] = defaultdict(list)
         self.seconds = {"calc_stat": 0.0, "total": 0.0}
 
@@ -110,7 +110,7 @@ class AdaptiveScaling(Scaling):
 
 
 def _layer_name(W: Variable, paths: dict[int, str]) -> str | None:
-    """The path of the link whose parameter `W` is, or is computed from."""
+    """Return the path of the link whose parameter `W` is, or is computed from."""
     node = W.node
     while id(node) not in paths and node.creator_node:
         node = node.creator_node.inputs[0]
@@ -121,9 +121,9 @@ def _layer_name(W: Variable, paths: dict[int, str]) -> str | None:
 def _count_survivors(
     node: FunctionNode, x: NdArray, W: NdArray, gradient: NdArray, scale: float
 ) -> tuple[float, ...]:
-    """The non-zeros in the gradient of `x`: in float16 with and without `scale`, and in float32.
+    """Count non-zeros in the gradient of `x`: in float16 with and without `scale`, and in float32.
 
-    Then the percentages of the values that the first two lose.
+    The last two results are the percentages of all values that the two float16 passes lose.
     """
 
     def count(output_gradient: NdArray, dtype: type) -> int:

@@ -1,4 +1,4 @@
-"""An exponential moving average of a model's weights and statistics."""
+"""Keeps an exponential moving average of a model's weights and statistics."""
 
 import contextlib
 from collections.abc import Iterator

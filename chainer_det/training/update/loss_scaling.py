@@ -35,22 +35,22 @@ logger = logging.getLogger(__name__)
 
 
 class Scaling(abc.ABC):
-    scale = 1.0  # Of the whole loss.
+    scale = 1.0  # The whole loss is multiplied by this.
     _n_skipped = 0
 
     def half_precision(self) -> contextlib.AbstractContextManager[None]:
-        """For one forward pass."""
+        """Return the context in which one forward pass computes in float16."""
         return half_precision()
 
     @abc.abstractmethod
     def unscale(self, chain: chainer.Link) -> bool:
-        """Give the hooks true gradients. Returns False if they overflowed: skip the update then."""
+        """Undo the scale. Return False after an overflow, when the update must be skipped."""
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         self._n_skipped = serializer("n_skipped", self._n_skipped)
 
     def _overflowed(self, chain: chainer.Link, message: str, mend: str) -> bool:
-        """Ends the run if that keeps happening."""
+        """Return whether a gradient is not finite. End the run if that keeps happening."""
         overflowed = not all_finite(_gradients(chain))
         self._n_skipped = self._n_skipped + 1 if overflowed else 0
         if self._n_skipped >= MAX_SKIPPED:

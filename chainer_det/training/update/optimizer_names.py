@@ -23,7 +23,7 @@ def step_size_name(optimizer: chainer.Optimizer) -> str | None:
 
 
 def attribute_name(optimizer: chainer.Optimizer, name: str) -> str:
-    """The optimizer's own name for the number that a config calls `name`."""
+    """Return the optimizer's own name for the setting that a config calls `name`."""
     own = step_size_name(optimizer) if name == "lr" else name
     settings = (
         optimizer.hyperparam.get_dict() if hasattr(optimizer, "hyperparam") else vars(optimizer)

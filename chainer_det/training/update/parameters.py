@@ -1,4 +1,4 @@
-"""Rules that set hooks, freezing and step sizes for the parameters that they match."""
+"""Applies the config's `parameters`: rules for hooks, freezing and step sizes."""
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,7 +37,7 @@ class Rule:
     optional: bool | None = None  # Whether a pattern may match nothing.
 
     def holds_at(self, timeline: Timeline, iteration: Iteration) -> bool:
-        """Whether `freeze` governs the update that follows `iteration`."""
+        """Return whether `freeze` governs the update that follows `iteration`."""
         start = timeline.start_of_cycle(iteration, *self.cycle) if self.cycle else 0
         return (
             self.after is None or iteration >= timeline.iteration_at(*self.after, since=start)
@@ -55,7 +55,7 @@ class Rule:
 
 
 def named_parameters(chain: chainer.Link, model: chainer.Link) -> dict[str, chainer.Parameter]:
-    """Paths start at the model, or at the train chain for parameters of its own."""
+    """Return the parameters by their paths from the model, or else from the train chain."""
     in_model = {id(param): path for path, param in model.namedparams()}
     return {in_model.get(id(param), path): param for path, param in chain.namedparams()}
 
@@ -122,7 +122,7 @@ class Freezer(chainer.training.Extension):
 
 
 def hook_name(hook: Hook, number: int) -> str:
-    """Chainer refuses two hooks of one name."""
+    """Return a numbered name, since Chainer refuses two hooks of one name."""
     return f"{number}:{getattr(hook, 'name', type(hook).__name__)}"
 
 

@@ -1,4 +1,4 @@
-"""The CSV files of `loss_scale: adaptive`."""
+"""Writes the CSV files of `loss_scale: adaptive`."""
 
 import csv
 import io
@@ -65,7 +65,7 @@ class ScaleRecords(chainer.training.Extension):
 
 
 def _encode(rows: Iterable[Row]) -> bytes:
-    """A layer's path starts with a slash, so no spreadsheet takes it for a formula."""
+    """Encode CSV. A layer's path starts with a slash, so no spreadsheet takes it for a formula."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode("utf-8", "backslashreplace")

@@ -8,17 +8,18 @@ import chainer
 import numpy as np
 from chainer.types import NdArray
 
-SMALLEST, LARGEST = 6e-8, 65504  # In float16.
+SMALLEST, LARGEST = 6e-8, 65504  # These are the limits of float16.
 MAX_SCALE = 32800
 TOLERATED = 0.001  # The share of a gradient's values that may underflow.
 
-# That share of a standard normal variable is smaller in size than the first, and below the second.
+# A standard normal variable's absolute value is below the first with that probability, and its
+# value is below the second with the same.
 _NEAR_ZERO = NormalDist().inv_cdf((1 + TOLERATED) / 2)
 _LOWER_TAIL = NormalDist().inv_cdf(TOLERATED)
 
 
 class Statistics(NamedTuple):
-    """Of a gradient. `min` and `max` are of the sizes of its values, and `min` leaves out zeros."""
+    """Describes a gradient. `min` and `max` are of its absolute values, without the zeros."""
 
     size: int
     nonzero: int
@@ -27,9 +28,9 @@ class Statistics(NamedTuple):
     mean: float
     std: float
     norm: float
-    log_mean: float  # Of the logarithms of the same sizes.
+    log_mean: float  # The mean of the logarithms of the same absolute values.
     log_std: float
-    channel_sum: float  # The largest sum of sizes in one channel.
+    channel_sum: float  # The largest sum of absolute values in one channel.
 
     @classmethod
     def of(cls, gradient: NdArray) -> "Statistics":
@@ -49,7 +50,7 @@ class Statistics(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """A scale as wanted, within its limit, rounded down, and under `MAX_SCALE`."""
+    """Holds a scale at each stage: as wanted, limited, rounded down, and under `MAX_SCALE`."""
 
     unbound: float
     bound: float
@@ -58,37 +59,37 @@ class Choice(NamedTuple):
 
 
 def choose(wanted: float, limit: float, earlier: float = 1) -> Choice:
-    """A further scale, for a gradient that has been multiplied by `earlier`."""
+    """Choose a further scale, for a gradient that has been multiplied by `earlier`."""
     bound = min(max(wanted, 1), limit)
     final = _round_down(min(bound, MAX_SCALE, MAX_SCALE / earlier))
     return Choice(wanted, bound, _round_down(bound), final)
 
 
 def wanted_for_cast(gradient: Statistics) -> float:
-    """For normally distributed values."""
+    """Return the scale that keeps normally distributed values from underflowing."""
     return SMALLEST / (_NEAR_ZERO * (gradient.std or gradient.max))
 
 
 def wanted_for_long_tail(gradient: Statistics) -> float:
-    """For log-normal sizes, such as those of class scores' gradients."""
+    """Return the scale for log-normal values, such as the gradients of class scores."""
     return SMALLEST * math.exp(-_LOWER_TAIL * gradient.log_std - gradient.log_mean)
 
 
 def wanted_for_layer(gradient: Statistics, W: NdArray) -> float:
-    """For the gradient of the layer's input, whose values are sums of products with `W`."""
+    """Return the scale for the gradient of the layer's input, which sums products with `W`."""
     n_terms, mean_square = W.size / W.shape[1], float((W * W).mean())
     deviation = gradient.norm * math.sqrt(n_terms / 2 * mean_square / gradient.size)
     return SMALLEST / (_NEAR_ZERO * deviation) if deviation else 1
 
 
 def choose_for_layer(gradient: Statistics, x: NdArray, W: NdArray) -> Choice:
-    """One scale for the cast to float16, times a further one for the layer's products.
+    """Choose a scale for the cast to float16, times a further one for the layer's products.
 
     The gradient must be finite, and not all zero.
     """
     cast_limit = LARGEST / gradient.max
     cast = choose(max(wanted_for_cast(gradient), wanted_for_long_tail(gradient)), cast_limit).final
-    # No sum can be larger: in the gradient of the input, and in those of the filters and biases.
+    # These bound the sums in the gradient of the input, and in those of the filters and biases.
     input_sum = W.size / W.shape[1] * gradient.max * float(abs(W).max())
     parameter_sum = gradient.channel_sum * max(float(abs(x).max()), 1)
     limit = LARGEST / max(input_sum, parameter_sum)
@@ -97,5 +98,5 @@ def choose_for_layer(gradient: Statistics, x: NdArray, W: NdArray) -> Choice:
 
 
 def _round_down(scale: float) -> float:
-    """To a power of two, by which multiplying and dividing are exact."""
+    """Round down to a power of two, by which multiplying and dividing are exact."""
     return 2.0 ** (math.frexp(scale)[1] - 1)

@@ -1,4 +1,4 @@
-"""Stochastic gradient Langevin dynamics (Welling and Teh, 2011)."""
+"""Implements stochastic gradient Langevin dynamics (Welling and Teh, 2011)."""
 
 import math
 
@@ -9,7 +9,7 @@ from chainer_det.config.kinds import NonNegative
 
 
 class SGLD(GradientMethod):
-    """SGD plus normal noise with the variance `2 * lr * temperature`.
+    """Adds normal noise with the variance `2 * lr * temperature` to each step of SGD.
 
     The weights then sample `exp(-loss / temperature)`. For a loss that is a mean over examples,
     that is the posterior if `temperature` is 1 divided by the number of training examples.

@@ -1,4 +1,4 @@
-"""What every training step needs, whoever wrote the updater: seeds, a check, means over ranks."""
+"""Seeds a step, checks its loss and averages over ranks, for our updater and for a user's."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""One training step, the same for one process or many, on a CPU or a GPU."""
+"""Runs one training step, in the same way for one process or many, on a CPU or a GPU."""
 
 import contextlib
 import functools
@@ -104,7 +104,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
 
     def _scaling_for(self, setting: LossScale) -> Scaling:
         interval = None
-        if isinstance(setting, dict):  # As a config holds it.
+        if isinstance(setting, dict):  # A config holds it in this form.
             setting = ScaleSettings(**setting)
         if isinstance(setting, ScaleSettings):
             interval, setting = setting.interval, setting.type
@@ -131,7 +131,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         return loss
 
     def _forward_passes(self, chain: chainer.Link, batch: Batch) -> Iterator[Forward]:
-        """Yields one for each part of the batch. The mean of their losses is the whole's loss."""
+        """Yields a forward pass for each part of the batch. Their mean loss is the batch's."""
         size = len(batch) // self.accumulate
         parts = [batch[start : start + size] for start in range(0, len(batch), size)]
         # A user's own `forward` gives a mean, so its parts can only count the same.
@@ -164,7 +164,7 @@ class StandardUpdater(chainer.training.StandardUpdater):
         return found
 
     def _precision(self) -> contextlib.AbstractContextManager[None]:
-        """For one forward pass."""
+        """Returns the context that sets the precision of one forward pass."""
         scaling = self.scaling
         return scaling.half_precision() if scaling and self._half else contextlib.nullcontext()
 
@@ -186,7 +186,7 @@ def compute_loss(
 
 
 def call_with(chain: chainer.Link, inputs: object) -> chainer.Variable:
-    """`inputs` is what a converter returns."""
+    """Call the chain with what a converter has returned: a tuple, a dict or one array."""
     if isinstance(inputs, dict):
         return chain(**inputs)
     return chain(*inputs) if isinstance(inputs, tuple) else chain(inputs)
