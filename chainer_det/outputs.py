@@ -7,7 +7,6 @@ before the file gets its name, so a kill at any moment leaves no file unlisted.
 """
 
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from chainer_det.errors import RunError, UserError, listing
-from chainer_det.files import PARTIAL_SUFFIX, atomic_write, partial_name
+from chainer_det.files import PARTIAL_SUFFIX, atomic_write, partial_name, sha256_of
 
 MANIFEST = ".chainer_det_outputs"
 MAX_NAME_BYTES = 255
@@ -107,7 +106,7 @@ class Outputs:
             if not stat.S_ISREG(path.lstat().st_mode):
                 return False
             versions = self._manifest(path.parent).get(path.name, ())
-            return bool(versions) and (self._command, _digest(path)) in versions
+            return bool(versions) and (self._command, sha256_of(path)) in versions
         except OSError:
             return False
 
@@ -130,7 +129,7 @@ class Outputs:
         with writing_to(path):
             with open(partial_name(path), "wb") as file:
                 yield file
-            self._list(path, _digest(partial_name(path)))
+            self._list(path, sha256_of(partial_name(path)))
 
     def commit(self, parts: Sequence[Path]) -> None:
         """Delete what the files and folders `parts` hold, and give the staged files their names."""
@@ -182,7 +181,7 @@ class Outputs:
 
     def _record(self, finished: Path, path: Path) -> None:
         self._require_unchanged(path)
-        self._list(path, digest := _digest(finished))
+        self._list(path, digest := sha256_of(finished))
         self._manifest(path.parent)[path.name].add((self._command, digest))
 
     def _list(self, path: Path, digest: str) -> None:
@@ -251,8 +250,3 @@ def with_ending(path: Path, ending: str) -> Path:
 def _files_in(path: Path) -> list[Path]:
     """Return a folder's entries that are not hidden, or else `path` itself."""
     return sorted(path.glob("[!.]*")) if path.is_dir() and not path.suffix else [path]
-
-
-def _digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

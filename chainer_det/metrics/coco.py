@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chainer_det.metrics.error_kinds import ErrorCost, error_costs
-from chainer_det.metrics.matching import NO_BOX, Boxes, match
+from chainer_det.metrics.matching import NO_BOX, Boxes, candidates, match
 from chainer_det.metrics.precision import FALSE, HIT, UNCOUNTED, by_class, class_aps, mean_of_known
 from chainer_det.structures.boxes import box_areas
 from chainer_det.structures.instances import Instances
@@ -45,7 +45,7 @@ def coco_scores(
     order = np.argsort(-np.concatenate([own.score for own in detections]), kind="stable")
     in_images = order[np.argsort(found.group[order], kind="stable")]
     rank = _ranks(in_images, found.group)
-    rankings = by_class(order, found.label, n_classes)
+    rankings, near = by_class(order, found.label, n_classes), candidates(found, true)
 
     def class_ap(outcome: np.ndarray, n_boxes: np.ndarray, limit: float) -> np.ndarray:
         """Returns each class's AP, with a row for each IoU threshold."""
@@ -58,7 +58,7 @@ def coco_scores(
     def matched(low: float, high: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the matches, the outcomes and the counts of boxes for this range of areas."""
         ignored = flagged | (true_area < low) | (true_area > high)
-        matches = match(found, true, in_images, IOUS, ignored, flagged, crowd)
+        matches = match(found, true, in_images, IOUS, ignored, flagged, crowd, near)
         outcome = np.append(np.where(ignored, UNCOUNTED, HIT), FALSE).astype(np.int8)[matches]
         outcome[(matches == NO_BOX) & ((area < low) | (area > high))] = UNCOUNTED
         return matches, outcome, np.bincount(true.label[~ignored], minlength=n_classes)

@@ -47,7 +47,7 @@ class Nearest(NamedTuple):
 def nearest(found: Boxes, true: Boxes, among: Array) -> tuple[Nearest, Nearest]:
     """Searches the true boxes that `among` marks: those of the same class, then the others."""
     box, iou = np.full((2, len(found.bbox)), NO_BOX), np.zeros((2, len(found.bbox)))
-    _nearest(found[:2], true[:2], _candidates(found, true), among, box, iou)
+    _nearest(found[:2], true[:2], candidates(found, true), among, box, iou)
     return Nearest(box[0], iou[0]), Nearest(box[1], iou[1])
 
 
@@ -59,22 +59,23 @@ def match(
     ignored: Array,
     reusable: Array,
     crowd: Array,
+    near: tuple[Array, Array, Array] | None = None,
 ) -> Array:
     """Matches as COCO does. Returns each detection's box or NO_BOX, in a row for each threshold.
 
     The detections in `order` each take the free box of their class that they overlap most, and an
     `ignored` one only if no other will do. A `reusable` box stays free. The overlap with a `crowd`
-    is the share of the detection that lies in it.
+    is the share of the detection that lies in it. `near` saves finding the `candidates` again.
     """
     limits = np.array(thresholds, np.float64)
     matches = np.full((len(limits), len(found.bbox)), NO_BOX, np.int32)
     taken = np.zeros((len(limits), len(true.bbox)), bool)
-    flags = (ignored, reusable, crowd)
-    _match(found[:2], true[:2], _candidates(found, true), order, limits, flags, taken, matches)
+    flags, near = (ignored, reusable, crowd), near or candidates(found, true)
+    _match(found[:2], true[:2], near, order, limits, flags, taken, matches)
     return matches
 
 
-def _candidates(found: Boxes, true: Boxes) -> tuple[Array, Array, Array]:
+def candidates(found: Boxes, true: Boxes) -> tuple[Array, Array, Array]:
     """Sorts the true boxes from left to right, and gives the range that each detection can meet."""
     # NumPy orders complex numbers by their real part first, which keeps the images apart.
     lefts, rights = (true.image + 1j * true.bbox[:, side] for side in (1, 3))

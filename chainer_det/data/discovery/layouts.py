@@ -108,7 +108,7 @@ def why_no_export(path: Path) -> str:
         advice = f"{files[0]} is damaged or of another format; give that file to see which."
     else:
         advice = "Give the export's own folder, or a node: 'data.train={type: VOC, root: DIR}'"
-    return f"holds no COCO, VOC, YOLO, CSV, LabelMe or CVAT annotations. {advice}"
+    return f"holds no COCO, VOC, YOLO, CSV, LabelMe, CVAT or DOTA annotations. {advice}"
 
 
 def _in_folder(folder: Folder, with_splits: bool = True) -> list[Export]:

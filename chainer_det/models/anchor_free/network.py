@@ -61,6 +61,7 @@ class AnchorFree(DetectorModel):
 
     backbone_path = "backbone"
     weight_layout = WeightLayout(("backbone/",), CLASS_ROWS)
+    sure_score = 0.4
     max_detections: int
     shapes: ShapeHead | None
 
@@ -116,11 +117,6 @@ class AnchorFree(DetectorModel):
     def max_candidates(self) -> int:  # type: ignore[override]
         """For each class, before suppression. About ten cells report each object."""
         return max(10 * self.max_detections, 1000)
-
-    def use_preset(self, preset: str) -> None:
-        if preset not in ("visualize", "evaluate"):
-            raise ValueError("preset must be visualize or evaluate")
-        self.score_thresh = 0.4 if preset == "visualize" else self.lowest_score
 
     def set_input_size(self, size: int | Size) -> None:
         insize = size if isinstance(size, int) else round(math.sqrt(size[0] * size[1]))

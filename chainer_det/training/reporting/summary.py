@@ -79,7 +79,7 @@ def outcome(trainer: Trainer) -> str:
     titles = {
         key: title for t in tasks if isinstance(t, ShapeTask) for key, title in t.titles.items()
     }
-    titles = {"map": "mAP", **titles, "accuracy": "accuracy", "loss": "loss"}
+    titles = {"map": "mAP", **titles, "miou": "mIoU", "accuracy": "accuracy", "loss": "loss"}
     best = next((e.iteration for e in extensions_of(trainer, BestModel) if e.weights), None)
     for name in dict.fromkeys([*(evaluator.name for evaluator in stop.evaluators), "test"]):
         of_best = f" (best weights, from iteration {best})" if name == "test" and best else ""

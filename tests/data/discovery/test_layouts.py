@@ -179,7 +179,10 @@ def test_two_formats_ask_and_each_answer_works():
     [
         ("seed=0", "`train` is missing. Point at your images and annotations: data=PATH"),
         ("data=nowhere", "override data=nowhere: data: no such file or folder"),
-        ("data=x/photos", "photos holds no COCO, VOC, YOLO, CSV, LabelMe or CVAT annotations"),
+        (
+            "data=x/photos",
+            "photos holds no COCO, VOC, YOLO, CSV, LabelMe, CVAT or DOTA annotations",
+        ),
         ("data=x/broken", "a.json is damaged or of another format"),
         ("data=x/bare", "needs one data.yaml or classes.txt"),
         ("data=x/train/0.xml", "the VOC file of one image; give its folder"),
