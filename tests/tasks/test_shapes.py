@@ -1,6 +1,7 @@
 """The tasks that give boxes a shape, from the config to the written dataset."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from chainer_det.inference.result import ObjectMasks
 from chainer_det.structures.corners import Corners
 from chainer_det.structures.outlines import Outlines
 from tests import support
+from tests.inference.sinks.test_datasets import IMPORTERS
 from tests.support import SHAPE_TASKS, arrays, build, experiment, train, write
 
 QUIET = ["extensions=null", "stop=[1,iteration]"]
@@ -60,7 +62,7 @@ def test_a_written_dataset_reads_back(detector, cli, kind):
     cli("predict", "run", "a.png", "--out", kind, "--format", kind, "--threshold", 0)
     task, found = detector.tasks[1], detector.detect("a.png", threshold=0).instances
     reader, *places = {
-        "coco": (data.COCO, "coco/annotations/instances_default.json", "coco/images"),
+        "coco": (data.COCO, *Path("coco/annotations").glob("*.json"), "coco/images"),
         "yolo": (data.YOLO, "yolo/data.yaml"),
         "labelme": (data.LabelMe, "labelme/images"),
     }[kind]
@@ -75,9 +77,31 @@ def test_a_written_dataset_reads_back(detector, cli, kind):
         decoded = pycocotools.mask.decode([row["segmentation"] for row in rows])
         assert (decoded.transpose(2, 0, 1) == ObjectMasks(found.fields["outlines"], (80, 96))).all()
 
-    if kind == "yolo":  # A run of boxes on that data names the task that would learn it.
-        settings = ["task=null", "stop=[1,minute]", "data={train: yolo, valid: null}"]
-        assert f"task={task.name}" in cli("check", "exp.yaml", QUIET[0], *settings).all
+    if kind != "labelme":  # A run of boxes on that data names the task that would learn it.
+        settings = ["task=null", "stop=[1,minute]", f"data={{train: {kind}, valid: null}}"]
+        name = task.name if kind == "yolo" else task.name.replace("rotated_boxes", "instance_masks")
+        assert f"task={name}" in cli("check", "exp.yaml", QUIET[0], *settings).all
+
+
+@pytest.mark.skipif(not IMPORTERS.exists(), reason="`make test` installs Datumaro and supervision")
+def test_datumaro_and_supervision_read_the_same_shapes(detector, cli):
+    for kind in ("coco", "yolo", "labelme"):
+        cli("predict", "run", "a.png", "--out", kind, "--format", kind, "--threshold", 0)
+    script, name = Path(__file__).with_name("import_elsewhere.py"), detector.tasks[1].name
+    subprocess.run([IMPORTERS, "-I", script, name], check=True)
+    ours = np.asarray(getattr(detector.detect("a.png", threshold=0), attribute_of(detector)))
+    for kind, theirs in arrays("elsewhere.npz").items():
+        assert len(theirs) == len(ours), kind
+        # The objects may come in another order.
+        if name == "instance_masks":  # supervision also fills the pixels on a polygon's edges.
+            common, either = (
+                op(ours[:, None], theirs).sum(axis=(2, 3)) for op in (np.logical_and, np.logical_or)
+            )
+            assert (common / either).max(axis=1).min() >= (1 if kind == "coco" else 0.6), kind
+        else:
+            is_sure = (ours[..., 2:] >= 0.5).all(axis=2, keepdims=True)
+            gaps = np.abs(theirs[:, None] - ours[..., :2]) * is_sure
+            assert is_sure.any() and gaps.max(axis=(2, 3)).min(axis=0).max() < 0.01, kind
 
 
 def test_a_format_without_shapes_says_so(detector, cli):

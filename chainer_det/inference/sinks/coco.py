@@ -14,8 +14,6 @@ import numpy as np
 from chainer_det.inference.sinks.dataset import DatasetWriter, Labelled, Shape
 from chainer_det.structures.boxes import Size
 
-_FILE = "instances_default.json"  # Datumaro takes the task and the subset from this name.
-
 
 class COCOWriter(DatasetWriter):
     """Images have the ids of `detections.json`. Categories count from 1, as CVAT needs."""
@@ -33,9 +31,11 @@ class COCOWriter(DatasetWriter):
             {"id": id, "name": name, "supercategory": "", **points}
             for id, name in enumerate(self._label_names, 1)
         ]
+        # Datumaro takes the task and the subset from this name, and skips points under any other.
+        file = f"{'person_keypoints' if self._keypoints else 'instances'}_default.json"
         # The boxes wait on the disk until the list of images is complete.
         with (
-            self._outputs.stage(self._folder / self.annotations / _FILE) as self._file,
+            self._outputs.stage(self._folder / self.annotations / file) as self._file,
             tempfile.TemporaryFile(dir=self._folder) as self._boxes,
         ):
             self._file.write(b'{"info": {}, "licenses": [],\n"images": [')

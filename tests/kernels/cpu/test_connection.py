@@ -77,6 +77,7 @@ def test_winograd(x, n_out, pad, dilate, few_tiles, n_summed, layout, n_threads)
         ((2, 128, 38, 38), (64, 128, 1, 1), 1, 0),
         ((2, 40, 16, 16), (200, 40, 1, 1), 2, 0),
         ((4, 300, 8, 8), (290, 300, 3, 3), 1, 1),
+        ((4, 300, 29, 29), (290, 300, 3, 3), 1, 1),
     ],
 )
 def test_layers_of_real_size(x, W, stride, pad):

@@ -24,8 +24,9 @@ ADAM = ["optimizer={type: Adam, lr: 1e-3}", "hooks=[{type: GradientClipping, thr
 class Twins:
     """Two trainings of one config, of which only the first replays."""
 
-    def __init__(self, family, *settings, device=None):
+    def __init__(self, family, *settings, device=None, n_threads=1):
         support.experiment(family)
+        self.n_threads = n_threads
         place = "cpu" if device is None or device.xp is np else 0
         settings = (*QUIET, SAME_SIZE, "updater.type=StandardUpdater", f"device={place}", *settings)
         self.trainers = [
@@ -40,7 +41,7 @@ class Twins:
         for _ in range(n_steps):
             before, reports = replayer.n_replays, [{}, {}]
             for trainer, report in zip(self.trainers, reports):
-                with use_kernels(), trainer.reporter.scope(report):
+                with use_kernels("fast", self.n_threads), trainer.reporter.scope(report):
                     trainer.updater.update()
             assert reports[0] == reports[1] and np.isfinite(reports[0]["main/loss"])
         support.assert_same_arrays(*map(state_of, self.chains))
@@ -103,6 +104,14 @@ def test_every_family_follows_changes(family, device):
 
 
 @pytest.mark.parametrize("family", MODELS)
+def test_gradients_that_are_computed_aside_on_other_threads_are_the_same(family):
+    twins = Twins(family, n_threads=3)
+    assert twins.step(6)
+    recordings = twins.trainers[0].updater.replayer._recordings.values()
+    assert any(call.aside for own in recordings for call in own.backward.calls)
+
+
+@pytest.mark.parametrize("family", MODELS)
 def test_a_replay_gives_the_gradients_of_stock_chainer(family):
     twins = Twins(family)
     assert twins.step(3)
@@ -124,11 +133,11 @@ def test_a_replay_gives_the_gradients_of_stock_chainer(family):
 @pytest.mark.parametrize(
     "settings, n_calls",
     [
-        (["updater.accumulate=2", "data.batch_size=4"], 4),
-        (["updater.precision=mixed16"], 2),
+        (["updater.accumulate=2", "data.batch_size=4"], 6),
+        (["updater.precision=mixed16"], 3),
         (["updater.precision=mixed16", "updater.loss_scale=adaptive"], 0),
-        ([f"model.backbone={RESNET}"], 2),
-        (["model.backbone={type: DINOv2, width: 64, depth: 1}"], 2),
+        ([f"model.backbone={RESNET}"], 3),
+        (["model.backbone={type: DINOv2, width: 64, depth: 1}"], 3),
     ],
     ids=["accumulate", "mixed16", "adaptive", "resnet", "dinov2"],
 )
@@ -138,7 +147,7 @@ def test_with_other_settings(settings, n_calls, device):
 
 @pytest.mark.parametrize("task", support.SHAPE_TASKS)
 def test_with_a_head_for_shapes(task, device):
-    assert Twins(task, device=device).step(4) == 2
+    assert Twins(task, device=device).step(4) == 3
 
 
 def test_weights_of_tasks_that_change_do_not_void_the_recording():
@@ -155,7 +164,7 @@ def test_a_classifier():
 
 def test_a_changed_attribute_is_followed():
     twins = Twins("anchor_free")
-    assert twins.step(3) == 2
+    assert twins.step(3) == 3
     edits = [
         lambda _, chain: setattr(chain, "choice_weight", 0),
         lambda _, chain: setattr(chain.model.pyramid.inner[0].bn, "decay", 0.5),
@@ -167,7 +176,7 @@ def test_a_changed_attribute_is_followed():
     for edit in edits:
         twins.change(edit)
         assert twins.step() == 0
-        assert twins.step(2) == 2
+        assert twins.step(2) == 3
 
 
 def test_each_size_has_its_own_recording():
@@ -186,7 +195,7 @@ def test_hooks_see_every_step(hook):
     with hook() as timer:
         assert twins.step() == 0
     assert any("Convolution2D" in call[0] for call in timer.call_history)
-    assert twins.step() == 2
+    assert twins.step() == 3
 
 
 def test_a_hook_on_one_link_sees_every_step():
