@@ -19,6 +19,7 @@ SMALL_BOX_SIDE = 12
 MIN_WINDOW = 256
 # A run sees `factor * sqrt(images)` windows of the smallest size, or as many pixels in larger ones.
 _LENGTH_FACTOR, _MIN_EPOCHS = 1100, 12
+_REFINED_LENGTH_FACTOR = 440  # Such a model needs fewer.
 
 
 def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
@@ -48,9 +49,8 @@ def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> Non
 
 def n_epochs(settings: Settings, n_images: int) -> int:
     window = max(settings.get("window") or settings.get("insize", 512), MIN_WINDOW)
-    return max(
-        round(_LENGTH_FACTOR * (MIN_WINDOW / window) ** 2 / math.sqrt(n_images)), _MIN_EPOCHS
-    )
+    factor = _REFINED_LENGTH_FACTOR if settings.get("refine") else _LENGTH_FACTOR
+    return max(round(factor * (MIN_WINDOW / window) ** 2 / math.sqrt(n_images)), _MIN_EPOCHS)
 
 
 def largest_input_side(settings: Settings) -> float:
