@@ -17,6 +17,12 @@ Result = dict[str, Any]
 
 N_CLASSES = 20
 LR = 1e-5  # Small enough that random weights stay finite.
+# `finetune` as `pytorch_anchor_free.py` has it: one stage, Adam, and a last stage that learns.
+ONE_STAGE = (
+    "model.refine=false",
+    f"optimizer={{type: Adam, lr: {LR}}}",
+    "parameters.last_stage=null",
+)
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")  # Or "cuda".
 ON_GPU = DEVICE != "cpu"
 N_THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))

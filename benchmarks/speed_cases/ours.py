@@ -162,7 +162,7 @@ def finetune_step(batch_size: str = "4", repeats: str = "9", side: str = "256") 
     """Each image is one window."""
     settings = (f"model={{insize: {side}, window: {side}, min_stride: 8}}", "tiles=null", WORKERS)
     dataset = InMemory(int(batch_size), int(side), int(side))
-    return step("finetune", dataset, int(repeats), *settings)
+    return step("finetune", dataset, int(repeats), *settings, *common.ONE_STAGE)
 
 
 def fpn_step(batch_size: str, repeats: str, side: str) -> Result | None:

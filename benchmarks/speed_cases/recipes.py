@@ -25,7 +25,12 @@ WORK = {
     "photos": ((8, 480, 640), ["model={insize: 512, window: 256, min_stride: 8}", "tiles=null"]),
     "windows": (
         (8, 256, 256),
-        ["model={insize: 256, window: 256, min_stride: 8}", "tiles=null", *AS_IN_PYTORCH],
+        [
+            "model={insize: 256, window: 256, min_stride: 8}",
+            "tiles=null",
+            *AS_IN_PYTORCH,
+            *common.ONE_STAGE,
+        ],
     ),
     "ssd": (
         (8, 320, 320),
