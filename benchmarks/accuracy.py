@@ -87,7 +87,7 @@ def plot(runs: dict[str, tuple[Path, float]], file: Path) -> None:
     axes = figure.add_subplot(xlabel="CPU minutes", ylabel="AP on val")
     for name, (out, minutes) in runs.items():
         if scored := [entry for entry in read_log(out) if "validation/main/ap50" in entry]:
-            shares = [entry["elapsed_time"] / scored[-1]["elapsed_time"] for entry in scored]
+            shares = [entry["iteration"] / scored[-1]["iteration"] for entry in scored]
             scores = [entry["validation/main/map"] for entry in scored]
             axes.plot([share * minutes for share in shares], scores, "o-", label=name)
     axes.set(xlim=0, ylim=0)

@@ -21,17 +21,17 @@ def network():
     )
 
 
-def stepped(optimizer, n_steps, hooks=(), size=1):
-    net = network()
+def stepped(optimizer, n_steps, hooks=(), size=1, device="@numpy"):
+    net = network().to_device(device)
     optimizer.setup(net)
     for hook in copy.deepcopy(hooks):
         optimizer.add_hook(hook)
     rng = np.random.default_rng(0)
     for _ in range(n_steps):
         for _, param in sorted(net.namedparams()):
-            param.grad = np.float32(rng.normal(0, size, param.shape))
+            param.grad = net.device.send(np.float32(rng.normal(0, size, param.shape)))
         optimizer.update()
-    return net
+    return net.to_device("@numpy")
 
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e6])
@@ -61,11 +61,11 @@ def test_vectors_and_layers_with_a_bias_move_as_by_chainers_adam():
 
 
 @pytest.mark.parametrize("hooks", [(), (GradientClipping(1), WeightDecay(0.01))])
-def test_the_fast_step_equals_the_plain_one_on_any_number_of_threads(hooks):
+def test_the_fast_step_equals_the_plain_one_on_any_number_of_threads(hooks, device):
     plain, fast = stepped(Muon(weight_decay_rate=0.01), 4, hooks), []
     for n_threads in (1, 3):
         with use_kernels("fast", n_threads):
-            fast.append(stepped(Muon(weight_decay_rate=0.01), 4, hooks))
+            fast.append(stepped(Muon(weight_decay_rate=0.01), 4, hooks, device=device))
     for expected, one, three in zip(plain.params(), *(net.params() for net in fast)):
         np.testing.assert_allclose(one.array, expected.array, atol=1e-5)
         np.testing.assert_array_equal(one.array, three.array)
