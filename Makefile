@@ -10,7 +10,9 @@ INSTALL_INPUTS := pyproject.toml setup.py $(wildcard build_support/*.py)
 demo: .venv/.installed
 	$(BIN)/chainer-det train quickstart
 
+# The tests start many processes. Where Python may not write bytecode, each would compile anew.
 test: lint .venv-importers/.installed
+	$(BIN)/python -m compileall -q chainer_det
 	$(BIN)/pytest -n 2
 
 # What can be checked of the GPU code without a GPU. Downloads about 2 GB.

@@ -18,7 +18,9 @@ def run(*argv):
     return done
 
 
-def test_the_wheel_installs_in_a_clean_environment_and_trains_outside_the_checkout():
+def test_the_wheel_installs_in_a_clean_environment_and_trains_outside_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Imports would take long.
+
     def unwanted(folder, names):
         # The package has folders of these names too.
         outputs = ("build", "runs") if Path(folder) == ROOT else ()

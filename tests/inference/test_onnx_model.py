@@ -38,6 +38,7 @@ def exported(tmp_path_factory):
         settings = [
             "stop=[2,iteration]",
             "tiles=64",
+            "model={refine: false, one_class_per_box: false}",
             "data.pixel_range=[0,4095]",
             "extensions=null",
         ]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from chainer_det.inference.picking import pick_images
+from chainer_det.structures.threshold import Threshold
 from tests.data.test_separation import scene
 from tests.runs.test_seen_images import add_photos
 from tests.support import train
@@ -24,7 +25,7 @@ def pick(found, count, pictures=None):
 
     detector = SimpleNamespace(stored=None, label_names="ab", detect=detect)
     files = [Path(f"{name}.png") for name in found]
-    return [file.stem for file in pick_images(detector, files, count, 0.4)]
+    return [file.stem for file in pick_images(detector, files, count, Threshold(0.4))]
 
 
 def test_unsure_images_and_rare_classes_come_first():

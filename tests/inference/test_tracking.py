@@ -11,6 +11,7 @@ from chainer_det.errors import UserError
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.tracking import tracked
 from chainer_det.structures.samples import Prediction
+from chainer_det.structures.threshold import Threshold
 from tests.inference.scenes import HEIGHT, WIDTH, detected, idf1, walkers
 
 NAMES, BLANK = ["person", "dog"], np.zeros((HEIGHT, WIDTH, 3), np.uint8)
@@ -34,7 +35,11 @@ def ids_of(frames):
 
 def events_of(counter, path):
     frames = ((np.array([box(*point)]), np.ones(1), np.zeros(1, int)) for point in path)
-    events = [e for result in tracked(results(frames), Tracker()) for e in counter.update(result)]
+    events = [
+        e
+        for result in tracked(results(frames), Tracker(), Threshold(0.5))
+        for e in counter.update(result)
+    ]
     return events + counter.finish()
 
 
@@ -43,7 +48,7 @@ def test_crossing_hidden_and_missed_objects_are_counted_exactly(seed):
     truth, tracker = walkers(seed), Tracker()
     # The line lies behind the pillar.
     line, zone = LineCounter([412, 0, 412, HEIGHT]), ZoneCounter([0.2, 0, 0.5, 1])
-    shown = list(tracked(results(detected(truth, seed)), tracker))
+    shown = list(tracked(results(detected(truth, seed)), tracker, Threshold(0.5)))
     for result in shown:
         line.update(result), zone.update(result)
     assert idf1(truth, [(result.xyxy, result.track_ids) for result in shown]) >= 0.95
@@ -111,3 +116,13 @@ def test_only_a_path_between_the_lines_ends_crosses_it():
     path = there + aside + [(250, y) for y in range(150, 50, -5)]
     assert [event.kind for event in events_of(LineCounter([50, 100, 200, 110]), path)] == ["down"]
     assert [e.kind for e in events_of(LineCounter([50, 100, 300, 110]), path)] == ["down", "up"]
+
+
+def test_a_track_starts_at_its_own_classs_threshold():
+    found = Prediction.of(
+        np.float32([[0, 0, 20, 20], [50, 50, 70, 70]]), np.int32([0, 1]), np.float32([0.3, 0.6])
+    )
+    pixels = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
+    frames = (DetectionResult(Frame(pixels, "a.mp4", i), found, ["a", "b"], 0) for i in range(5))
+    *_, last = tracked(frames, Tracker(), Threshold(0.5, (0.2, 0.8)))
+    assert last.names == ["a"] and last.track_ids[0] >= 0 and last.scores[0] == np.float32(0.3)

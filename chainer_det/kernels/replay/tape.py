@@ -48,7 +48,7 @@ class Pass(NamedTuple):
 
 def waiting_last(calls: Sequence[Call]) -> list[Call]:
     """Moves the calls that depend on one made aside to the end, so that no other waits for it."""
-    first, last, late = [], [], set[int]()
+    first, last, late = list[Call](), list[Call](), set[int]()
     for call in calls:
         waits = not late.isdisjoint(call.reads)
         (last if waits else first).append(call)

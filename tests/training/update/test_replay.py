@@ -233,11 +233,11 @@ def test_what_the_recorder_cannot_see_is_not_replayed(outputs, reason, monkeypat
     forward = kind.forward
 
     def changed(model, x):
-        boxes, logits = forward(model, x)
-        return boxes, outputs(logits)
+        found = forward(model, x)
+        return found._replace(logits=outputs(found.logits))
 
     monkeypatch.setattr(kind, "forward", changed)
     monkeypatch.setattr(logging.getLogger("chainer_det"), "propagate", True)
     with caplog.at_level(logging.DEBUG, "chainer_det"):
-        assert twins.step(4) == (1 if reason else 2)
+        assert twins.step(4) == (2 if reason else 3)
     assert reason in caplog.text if reason else "not replayed" not in caplog.text

@@ -73,7 +73,7 @@ def test_accumulation_equals_the_larger_batch(family):
 def test_the_pass_that_finds_the_normalisers_leaves_no_trace():
     experiment("anchor_free")
     *_, counted = first_gradients(*IN_PARTS)
-    known = dict.fromkeys(("score", "box", "choice"), 1)
+    known = dict.fromkeys(("score", "box", "choice", "refined", "sides"), 1)
     with mock.patch.object(TrainChain, "known_normalisers", return_value=known):
         assert_same_arrays(counted, first_gradients(*IN_PARTS)[2])
 
