@@ -87,7 +87,7 @@ def _dump(tree: object, **layout: Any) -> str:
 
 
 class _Loader(yaml.BaseLoader):
-    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: tuple[bool, bool]) -> str:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0]:
             return _BARE
         return super().resolve(kind, value, implicit)
