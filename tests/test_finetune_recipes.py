@@ -31,8 +31,9 @@ def recipe(request):
 
 
 def test_a_run_resumes_and_exports(cli):
-    support.train("run")
-    support.train("resumed", resume="run/snapshot_iter_1")
+    fast = "optimizer.lr=1e-2"  # Untrained scores tie, and rounding then decides the suppression.
+    support.train("run", fast)
+    support.train("resumed", fast, resume="run/snapshot_iter_1")
     support.assert_same_run("run", "resumed")
     cli("export", "run", "--out", "model.onnx", "--threshold", 0.001)
     detector = load_detector("run")

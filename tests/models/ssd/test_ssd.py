@@ -122,5 +122,10 @@ def test_chainercvs_weights_load_and_predict_the_same(ours, theirs):
         found = model.predict([img])
     assert arrays_of(model).keys() == arrays_of(reference).keys()
     assert len(expected[0][0]) > 5
-    for (mine,), (other,) in zip(found, expected):
-        np.testing.assert_allclose(mine, other, atol=1e-2)
+    mine, other = (np.column_stack([part for (part,) in each]) for each in (found, expected))
+    np.testing.assert_allclose(mine[:, 4:], other[:, 4:], atol=1e-2)
+    # Rounding decides the order of detections whose scores tie.
+    twins = np.abs(mine[:, None] - other).max(axis=2).argmin(axis=1)
+    assert sorted(twins) == list(range(len(other)))
+    np.testing.assert_allclose(mine, other[twins], atol=1e-2)
+    np.testing.assert_allclose(other[twins, 5], other[:, 5], atol=1e-6)
