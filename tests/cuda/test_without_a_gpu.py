@@ -63,7 +63,8 @@ def compile_for_sm_90(source):
     folders = [own, *(f"{own}/cupy/_cccl/{name}" for name in ("cub", "thrust", "libcudacxx"))]
     folders += [header.parent for header in cuda_libraries.find("*/include/cuda_fp16.h")]
     folders += [f"{own}/cupy/_cuda/cuda-{major}"]
-    options = ["-arch=sm_90", "--std=c++17", *(f"-I{folder}" for folder in folders)]
+    options = ["-arch=sm_90", "--std=c++17", "--device-as-default-execution-space"]  # As CuPy's.
+    options += [f"-I{folder}" for folder in folders]
     assert not nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source.encode(), b"k.cu", 0, None, None
     )
