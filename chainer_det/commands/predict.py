@@ -14,7 +14,7 @@ from chainer_det.errors import RunError, UserError, listing
 from chainer_det.outputs import Outputs, locked
 
 if TYPE_CHECKING:
-    from chainer_det.data.video import Location
+    from chainer_det.data.frames import Location
     from chainer_det.inference.counting import TrackCounter
 
 MASKS = "masks"
@@ -177,7 +177,7 @@ def _find_media(
     inputs: "list[Location]", args: argparse.Namespace, drawn: Path | None, outputs: Outputs
 ) -> "dict[Location, str]":
     """Finds the images and videos, without those that an earlier `predict` drew."""
-    from chainer_det.data.video import is_video, public_name
+    from chainer_det.data.frames import is_video, public_name
     from chainer_det.inference.sources import find_media
 
     targets = {"--out": args.out.resolve(), "--pictures": (drawn or args.out).resolve()}

@@ -19,16 +19,11 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import Colorspace, VideoReformatter
 
+from chainer_det.data.frames import Frame, Location, public_name
 from chainer_det.errors import UserError
 from chainer_det.structures.boxes import Array
 
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"),
-    *(".mts", ".m2ts", ".flv", ".3gp", ".ogv", ".h264"),
-)
 SILENCE_SECONDS = 10.0  # A stream that sends nothing for this long has broken off.
-
-Location = Path | str | int  # A file, a URL, or a camera's number.
 
 _TIME_BASE = Fraction(1, 90_000)
 _WITHOUT_TIMES = ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg assumes 25 frames a second for these.
@@ -36,31 +31,10 @@ _WITHOUT_TIMES = ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg assumes 25 frames a 
 logger = logging.getLogger(__name__)
 
 
-class Frame(NamedTuple):
-    """An image, and where it comes from."""
-
-    pixels: Array  # HWC uint8 RGB.
-    source: str | None = None
-    number: int | None = None  # In a video or a sequence of images, from 0.
-    time: float | None = None  # In a video: the seconds since its first frame.
-
-
 class _Decoded(NamedTuple):
     frame: av.VideoFrame
     number: int
     time: float
-
-
-def is_video(location: Location) -> bool:
-    return not isinstance(location, Path) or location.suffix.lower() in VIDEO_SUFFIXES
-
-
-def public_name(location: Location) -> str:
-    """Names a URL by its host alone, because any other part may hold a password."""
-    if isinstance(location, str):
-        scheme, _, rest = location.partition("://")
-        return f"{scheme}://{re.split('[/?#]', rest.rpartition('@')[2])[0]}"
-    return f"/dev/video{location}" if isinstance(location, int) else str(location)
 
 
 class Video:

@@ -13,9 +13,9 @@ import numpy as np
 from PIL.Image import Image
 
 from chainer_det.data import images
+from chainer_det.data.frames import Frame, is_video
 from chainer_det.data.tiles import Tiles
 from chainer_det.data.validation.image_checks import MIN_CONTRAST
-from chainer_det.data.video import Frame, is_video
 from chainer_det.errors import UserError
 from chainer_det.inference.given_images import checked_for_predict, pixels_of
 from chainer_det.inference.result import Classes, DetectionResult

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 import numpy as np
 from PIL import Image
 
-from chainer_det.data.video import Frame
+from chainer_det.data.frames import Frame
 from chainer_det.drawing.boxes import encode_picture
 from chainer_det.errors import UserError, suggest
 from chainer_det.structures.boxes import Array, Size

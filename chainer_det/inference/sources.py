@@ -8,12 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from chainer_det.data.formats.parsing.finding_files import files_under
+from chainer_det.data.frames import Frame, Location, is_video, public_name
 from chainer_det.data.images import SUFFIXES
-from chainer_det.data.video import Frame, Location, Video, is_video, public_name
 from chainer_det.errors import UserError, listing
 from chainer_det.structures.boxes import Array
+
+if TYPE_CHECKING:
+    from chainer_det.data.video import Video
 
 _SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "rtp", "tcp", "udp")
 # Formats of cameras and instruments that `mimetypes` does not know on every system.
@@ -101,7 +105,7 @@ class Images:
                 yield Frame(pixels, str(file), number if self._is_sequence else None)
 
 
-Source = Images | Video
+Source: TypeAlias = "Images | Video"
 
 
 @dataclass
@@ -130,6 +134,8 @@ class Reader:
         for folder, files in folders.items():
             yield Images(sorted(files, key=_by_numbers) if folder else files, self, folder)
         for location in videos:
+            from chainer_det.data.video import Video  # Images do without PyAV's slow import.
+
             try:
                 video = Video(location, self.every, self.should_stop)
             except UserError as error:

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from chainer_det.data import video
-from chainer_det.data.video import Video, VideoWriter, public_name
+from chainer_det.data.frames import public_name
+from chainer_det.data.video import Video, VideoWriter
 from chainer_det.errors import UserError
 from tests.support import write
 

@@ -14,7 +14,8 @@ from PIL import Image
 
 from chainer_det import load_detector
 from chainer_det.data import Shapes
-from chainer_det.data.video import Frame, VideoWriter
+from chainer_det.data.frames import Frame
+from chainer_det.data.video import VideoWriter
 from chainer_det.errors import UserError
 from chainer_det.inference.result import DetectionResult
 from chainer_det.models.ssd.network import SSD

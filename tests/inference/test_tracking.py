@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from chainer_det import LineCounter, Tracker, ZoneCounter
-from chainer_det.data.video import Frame
+from chainer_det.data.frames import Frame
 from chainer_det.errors import UserError
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.tracking import tracked

@@ -72,3 +72,9 @@ print(chainer.functions.ndtri(numpy.float32([0.5])).array, chainer.testing.produ
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n[0.] [{'a': 1}]\n"
     )
+
+
+def test_predicting_images_does_not_import_pyav():
+    code = "import sys, chainer_det.inference.prediction, chainer_det.inference.sinks.pictures"
+    code += "; print('av' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -14,7 +14,7 @@ from PIL import Image
 from chainer_det.data import images
 from chainer_det.data.fields import Keypoint
 from chainer_det.data.formats.parsing.finding_files import fold
-from chainer_det.data.video import Location, public_name
+from chainer_det.data.frames import Location, public_name
 from chainer_det.drawing.boxes import encode_picture
 from chainer_det.errors import RunError, UserError
 from chainer_det.inference.result import DetectionResult, further_fields

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from chainer_det.data.formats.parsing.finding_files import files_under
-from chainer_det.data.video import Location
+from chainer_det.data.frames import Location
 from chainer_det.errors import UserError
 from chainer_det.inference.sinks.coco import COCOWriter
 from chainer_det.inference.sinks.dataset import DatasetWriter

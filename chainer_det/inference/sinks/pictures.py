@@ -5,20 +5,24 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from chainer_det.data.video import Location, Video, VideoWriter, is_video, public_name
+from chainer_det.data.frames import Location, is_video, public_name
 from chainer_det.drawing.boxes import encode_picture
 from chainer_det.drawing.counters import draw_counter
 from chainer_det.drawing.masks import palette
 from chainer_det.files import partial_name
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.sinks.base import Sink
-from chainer_det.inference.sources import Source
+from chainer_det.inference.sources import Images, Source
 from chainer_det.outputs import Outputs, with_ending, writing_to
 from chainer_det.structures.boxes import Array
+
+if TYPE_CHECKING:
+    from chainer_det.data.video import Video, VideoWriter
 
 Overlays = Sequence[tuple[Array, list[str]]]  # Each counter's points, and its rows of text.
 
@@ -45,8 +49,7 @@ class Pictures(Sink):
 
     @contextlib.contextmanager
     def receiving(self, source: Source) -> Iterator[None]:
-        video = source if isinstance(source, Video) else None
-        with self._recording(video) if video else contextlib.nullcontext():
+        with contextlib.nullcontext() if isinstance(source, Images) else self._recording(source):
             with ThreadPoolExecutor(1) as self._thread:
                 yield
             self._wait(until=0)
@@ -72,8 +75,10 @@ class Pictures(Sink):
             self._outputs.write(path, encode_picture(picture, path.suffix), sync=False)
 
     @contextlib.contextmanager
-    def _recording(self, video: Video) -> Iterator[None]:
+    def _recording(self, video: "Video") -> Iterator[None]:
         """Writes the drawn video. An unfinished one gets another name, to replace no whole one."""
+        from chainer_det.data.video import VideoWriter
+
         path = self._paths[video.name]
         partial, unfinished = partial_name(path), with_ending(path, "_unfinished")
         try:

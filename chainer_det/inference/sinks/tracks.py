@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from chainer_det.data.video import Location, public_name
+from chainer_det.data.frames import Location, public_name
 from chainer_det.inference.counting import Event, TrackCounter
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.sinks.base import Sink
