@@ -19,7 +19,7 @@ SMALL_BOX_SIDE = 12
 MIN_WINDOW = 256
 # A run sees `factor * sqrt(images)` windows of the smallest size, or as many pixels in larger ones.
 _LENGTH_FACTOR, _MIN_EPOCHS = 1100, 12
-_REFINED_LENGTH_FACTOR = 440  # Such a model needs fewer.
+_REFINED_LENGTH_FACTOR = 640  # Such a model needs fewer.
 
 
 def fit_auto(settings: Settings, boxes: TrainingBoxes, earlier: Settings) -> None:
