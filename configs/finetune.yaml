@@ -37,7 +37,7 @@ parameters:
   # These start furthest from where they must end, and Adam moves every weight equally fast.
   outputs: {match: [/head/classes, /head/boxes, /head/*/bn, /pyramid/*/bn], lr_scale: 5}
   later_outputs:
-    match: [/refiner/shifts, /refiner/*/bn, /shapes/codes, /shapes/*/bn]
+    match: [/refiner/shifts, /refiner/*/bn, /shapes/codes, /shapes/heatmaps, /shapes/*/bn]
     lr_scale: 5
     optional: true
 hooks:

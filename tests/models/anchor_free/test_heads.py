@@ -32,10 +32,11 @@ def head_for(task, **settings):
     return AnchorFree(1, Tiny(2), channels=4, depth=1, task=task, **settings).shapes
 
 
-def in_onnx(head, shape):
+def in_onnx(head, shape, *shared):
     """Returns a function of boxes and codes."""
     g, inputs = Graph(), {"bbox": ["n", 4], "codes": ["n", head.codes.out_channels]}
     given = [*(Value(g, name) for name in inputs), *map(g.constant, np.float32([SIZE, ZOOM]))]
+    given += map(g.constant, shared)
     model = g.model(inputs, {"shapes": (head.decode_in_onnx(g, *given), np.float32, shape)})
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return lambda *arrays: session.run(None, dict(zip(inputs, arrays)))[0]
@@ -85,9 +86,41 @@ def test_keypoints_come_back_in_the_models_order():
     objects = Instances(np.float32([[10, 20, 40, 80]]), LABEL, keypoints=true)
     rows = head.encode(Sample(IMAGE, Instances.concat([objects, objects.without("keypoints")])))
     assert np.isnan(rows[1]).all() and rows[0, 2::3].tolist() == [1, 0, 1]
-    ours = head.decode(objects.bbox, rows[:1], SIZE, ZOOM).points
-    for found in (ours, in_onnx(head, ["n", 3, 3])(objects.bbox, rows[:1])):
-        np.testing.assert_allclose(found[0, [2, 0], :2], true.points[0], atol=1e-3)
+    heatmaps = heatmaps_of([[(45, 70)], [(0, 0)], [(12, 30)]])
+    for found in decoded(head, objects.bbox, rows[:1], heatmaps):
+        np.testing.assert_allclose(found[0, [2, 0]], true.points[0], atol=1.5)
+
+
+def heatmaps_of(peaks):
+    """Returns a map of stride 4 for each list of points."""
+    centres = np.indices((24, 32)).transpose(1, 2, 0)[:, :, None] * 4 + 2
+    maps = [-np.linalg.norm(centres - own, axis=3).min(axis=2) for own in peaks]
+    return np.float32([maps])
+
+
+def decoded(head, bbox, codes, heatmaps):
+    exported = in_onnx(head, ["n", len(heatmaps[0]), 3], heatmaps)(bbox, codes)[..., :2]
+    ours = head.decode(bbox, codes, SIZE, ZOOM, heatmaps[0]).points
+    np.testing.assert_allclose(ours, exported, atol=1e-2)
+    return ours, exported
+
+
+def test_the_heatmap_gives_the_place_and_the_code_chooses_among_its_peaks():
+    head, bbox = head_for("keypoints", keypoints={"names": ["eye"]}), np.float32([[8, 8, 88, 120]])
+    peaks = [(28, 28), (60, 100)]
+    heatmaps, codes = heatmaps_of([peaks]), np.float32([[-0.1, -0.2, 0], [0.3, 0.2, 0]])
+    for found in decoded(head, bbox.repeat(2, axis=0), codes, heatmaps):
+        np.testing.assert_allclose(found[:, 0], peaks, atol=2)
+    assert [found.shape for found in decoded(head, bbox[:0], codes[:0], heatmaps)] == [
+        (0, 1, 2)
+    ] * 2
+
+    def loss(y, x):
+        wanted = np.float32([[(y - 48) / 80, (x - 64) / 112, 1]])
+        targets = ShapeTargets(None, None, wanted, bbox, LABEL, 1)
+        return head.errors(Variable(wanted[None]), targets, Variable(heatmaps)).item()
+
+    assert loss(28, 28) < min(loss(25, 28), loss(31, 28), loss(28, 24), loss(28, 32))
 
 
 def test_a_mask_is_learned_and_decoded_where_the_maps_show_it():
