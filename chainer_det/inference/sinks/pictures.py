@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from PIL import Image
 
 from chainer_det.data.frames import Location, is_video, public_name
 from chainer_det.drawing.boxes import encode_picture
-from chainer_det.drawing.counters import draw_counter
+from chainer_det.drawing.counters import Overlays, draw_counters
 from chainer_det.drawing.masks import palette
 from chainer_det.files import partial_name
 from chainer_det.inference.result import DetectionResult
@@ -23,8 +23,6 @@ from chainer_det.structures.boxes import Array
 
 if TYPE_CHECKING:
     from chainer_det.data.video import Video, VideoWriter
-
-Overlays = Sequence[tuple[Array, list[str]]]  # Each counter's points, and its rows of text.
 
 _MAX_WAITING_BYTES = 100_000_000
 
@@ -66,8 +64,7 @@ class Pictures(Sink):
 
     def _draw(self, result: DetectionResult, overlays: Overlays) -> None:
         picture, path = result.draw(), self._paths[str(result.source)]
-        for points, rows in overlays:
-            draw_counter(picture, points, rows)
+        draw_counters(picture, overlays)
         if self._writer and result.time is not None:
             with writing_to(path):
                 self._writer.write(np.asarray(picture), result.time)

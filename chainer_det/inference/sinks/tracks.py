@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from chainer_det.data.frames import Location, public_name
+from chainer_det.drawing.counters import Overlays
 from chainer_det.inference.counting import Event, TrackCounter
 from chainer_det.inference.result import DetectionResult
 from chainer_det.inference.sinks.base import Sink
-from chainer_det.inference.sinks.pictures import Overlays
 from chainer_det.inference.sinks.table import encode_rows
 from chainer_det.inference.sources import Source
 from chainer_det.outputs import Outputs, writing_to
