@@ -1,5 +1,6 @@
 """Checks a reader's annotations and serves them as a dataset. Every format subclasses this."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from chainer_det.data.masks.label_images import MaskClasses, MasksFromImages
 from chainer_det.data.masks.reading import Masks, MasksFromOutlines, check_outlines
 from chainer_det.data.names import ClassKey, merge_spellings, name_key
 from chainer_det.data.pixel_range import PixelRange, choose_range
+from chainer_det.data.scan_cache import remembered
 from chainer_det.data.validation.cleaning import Inverted, Repeated, clean, with_fields_in_pixels
 from chainer_det.data.validation.image_checks import (
     Levels,
@@ -169,7 +171,14 @@ class AnnotatedImages(DetectionDataset):
         return relabelled(self._masks.read(range(len(self))[i]), self._new_labels)
 
     def fingerprints(self) -> np.ndarray:
-        return of_files([self._annotations.file(i) for i in range(len(self))])
+        files = self._annotations.files.tolist()
+
+        def scan() -> dict[str, np.ndarray]:
+            return {"prints": of_files(list(map(os.fsdecode, files)))}
+
+        name = ("fingerprints", self._annotations.sources[0], files[0])
+        checksums = self._scan.checksums if self._scan else None
+        return remembered(name, files, None, scan, checksums)["prints"]
 
     def verify(self) -> list[Problem]:
         self.levels()

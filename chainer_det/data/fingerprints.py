@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from chainer_det.data import images
-from chainer_det.data.scan_cache import SETTLING_SECONDS
+from chainer_det.data.scan_cache import STATE, have_settled, states_of
 from chainer_det.errors import UserError
 from chainer_det.files import cache_folder, read_cache_entry, write_cache_entry
 from chainer_det.runtime.progress import progress
@@ -26,7 +26,8 @@ FINGERPRINT = np.dtype([("content", "<u8"), ("source", "<u8"), ("look", "<u8", 4
 # Roboflow exports `photo.jpg` as `photo_jpg.rf.<hash>.jpg`, once for each augmented version.
 _ROBOFLOW_NAME = re.compile(r"(.+?)[._-]rf[._-](?:[0-9a-f]{32}|(?<=\.rf\.)\w+)")
 _SIDE = 16  # Of the thumbnail that gives the look.
-_CACHED = np.dtype([("state", "<u8"), ("print", FINGERPRINT)])
+_FILE = np.dtype([("path", "<u8"), ("state", STATE)])
+_CACHED = np.dtype([("file", _FILE), ("print", FINGERPRINT)])
 _WORTH_CACHING = 0.5  # Seconds.
 
 
@@ -50,24 +51,29 @@ def of_content(content: bytes, pixels: np.ndarray | None = None) -> np.ndarray:
 
 def of_files(files: Sequence[str]) -> np.ndarray:
     """Return each file's fingerprint. The user's cache keeps those of unchanged files."""
-    folders = {os.path.dirname(file) for file in files}
+    folders = {file.rpartition(os.sep)[0] for file in files}
     name = digest(os.fsencode(f"{min(folders)} {max(folders)} {min(files)}"))
     path = cache_folder() / "chainer_det" / "fingerprints" / f"{name:x}"
     cached = np.frombuffer(read_cache_entry(path, repr(_CACHED).encode()) or b"", _CACHED)
-    known = dict(zip(cached["state"].tolist(), range(len(cached))))
-    rows, settled, started = np.zeros(len(files), _CACHED), np.zeros(len(files), bool), time.time()
-    for i, file in enumerate(progress(files, "Recognising images")):
+    rows, started = np.zeros(len(files), _CACHED), time.time()
+    rows["file"]["path"] = [digest(os.fsencode(file)) for file in files]
+    rows["file"]["state"] = states_of(files)
+    known = dict(zip(_keys(cached), range(len(cached))))
+    found = np.array([known.get(key, -1) for key in _keys(rows)])
+    rows[found >= 0] = cached[found[found >= 0]]
+    for i in progress(np.flatnonzero(found < 0).tolist(), "Recognising images"):
         try:
-            stat = os.stat(file)
-            state = digest(os.fsencode(f"{file} {stat.st_ctime_ns} {stat.st_size}"))
-            rows[i] = cached[known[state]] if state in known else (state, _of_file(file))
+            rows["print"][i] = _of_file(files[i])
         except OSError as error:
-            raise UserError(f"{file}: cannot be read: {error.strerror}") from error
-        settled[i] = stat.st_ctime < started - SETTLING_SECONDS
-    is_news = not known.keys() >= set(rows["state"][settled].tolist())
-    if is_news and time.time() - started > _WORTH_CACHING:
+            raise UserError(f"{files[i]}: cannot be read: {error.strerror}") from error
+    settled = have_settled(rows["file"]["state"], started)
+    if (found[settled] < 0).any() and time.time() - started > _WORTH_CACHING:
         write_cache_entry(path, repr(_CACHED).encode(), rows[settled].tobytes())
     return rows["print"].copy()
+
+
+def _keys(rows: np.ndarray) -> list[bytes]:
+    return rows["file"].copy().view(f"V{_FILE.itemsize}").tolist()
 
 
 def _of_file(file: str) -> np.ndarray:

@@ -27,28 +27,33 @@ File = str | bytes | Path
 
 MIN_FILES = 2000  # Fewer are scanned in about a second.
 SETTLING_SECONDS = 2  # Some file systems round times so far that a second change may not show.
+STATE = np.dtype([("ctime", "<i8"), ("mtime", "<f8"), ("size", "<i8"), ("inode", "<u8")])
 _STRUCTURE = "<annotations>"
 
 
 def remembered(
-    name: object, files: Sequence[File], settings: object, scan: Callable[[], Found]
+    name: object,
+    files: Sequence[File],
+    settings: object,
+    scan: Callable[[], Found],
+    checksums: np.ndarray | None = None,
 ) -> Found:
     """Return `scan()`, which must depend only on `files` and on the `repr` of `settings`.
 
     Each `name` has one entry, so the cache does not grow as a dataset is edited. An entry is an
-    NPZ file without pickle.
+    NPZ file without pickle. The files' `checksums`, if at hand, save looking at each file.
     """
     if len(files) < MIN_FILES:
         return scan()
-    started, states = time.time(), _states(files)
-    key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), repr(states))
+    started, states = time.time(), states_of(files) if checksums is None else checksums
+    key = _digest(_version(), repr(settings), b"\0".join(map(os.fsencode, files)), states.tobytes())
     path = cache_folder() / "chainer_det" / "scans" / _digest(repr(name)).hex()
     if entry := read_cache_entry(path, key):
         arrays: Any = dict(np.load(io.BytesIO(entry), allow_pickle=False))
         found: Any = _unpacked(arrays) if _STRUCTURE in arrays else arrays
         return found
     result = scan()
-    if max(states)[0] / 1e9 < started - SETTLING_SECONDS:
+    if checksums is not None or have_settled(states, started).all():
         content = io.BytesIO()
         arrays = result if isinstance(result, dict) else _packed(result)
         np.savez(content, **arrays)
@@ -93,16 +98,20 @@ def _unpacked(arrays: Arrays) -> Annotations:
     return annotations
 
 
-def _states(files: Iterable[File]) -> list[tuple[int, int, int, int]]:
-    """Returns each file's times, size and inode. The first is ctime, which no tool can set."""
+def states_of(files: Iterable[File]) -> np.ndarray:
+    """Returns each file's times, size and inode. No tool can set the ctime."""
     states = []
     for file in files:
         try:
             found = os.stat(file)
-            states.append((found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino))
+            states.append((found.st_ctime_ns, found.st_mtime, found.st_size, found.st_ino))
         except (OSError, ValueError):
             states.append((0, 0, -1, 0))
-    return states
+    return np.array(states, STATE)
+
+
+def have_settled(states: np.ndarray, now: float) -> np.ndarray:
+    return states["ctime"] / 1e9 < now - SETTLING_SECONDS
 
 
 def _digest(*parts: str | bytes) -> bytes:

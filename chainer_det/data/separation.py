@@ -1,9 +1,10 @@
 """Keeps the images that are scored apart from those that the weights train or have trained on."""
 
+import functools
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import chainer
 import numpy as np
@@ -19,6 +20,7 @@ from chainer_det.errors import UserError
 from chainer_det.runtime.progress import progress
 from chainer_det.runtime.streams import seed_host_generators, stream
 
+T = TypeVar("T")
 Overlap = Literal["drop_from_train", "drop_from_valid", "allow"]
 
 ROLES = {"train": Role.TRAIN, "valid": Role.VALID, "test": Role.TEST}
@@ -51,11 +53,25 @@ class Separation:
             self.problems.append((split, Problem(kind, len(found), examples)))
 
 
+class _OnDemand(Sequence[T]):
+    """Computes an item when it is first asked for. Only a Holdout that chooses needs them all."""
+
+    def __init__(self, length: int, item: Callable[[int], T]) -> None:
+        self._positions, self._item = range(length), functools.cache(item)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, i: Any) -> Any:
+        return self._item(self._positions[i])
+
+
 def pool_of(dataset: Dataset) -> Pool:
     """Returns the images of a split with their fingerprints. A user's examples are all read."""
     if isinstance(dataset, Joined):
-        names = [dataset.record(i).name for i in range(len(dataset))]
-        classes = [frozenset(dataset.usable_boxes(i)[1].tolist()) for i in range(len(dataset))]
+        n_images = len(dataset)
+        names = _OnDemand(n_images, lambda i: dataset.record(i).name)
+        classes = _OnDemand(n_images, lambda i: frozenset(dataset.usable_boxes(i)[1].tolist()))
         return Pool(names, dataset.fingerprints(), classes, dataset)
     prints = np.zeros(len(dataset), fingerprints.FINGERPRINT)
     for i in progress(range(len(dataset)), "Recognising examples"):

@@ -6,8 +6,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from chainer_det.data import VOC, YOLO, scan_cache
+from chainer_det.data import VOC, YOLO, annotated, scan_cache
 from chainer_det.data.formats import voc, yolo
 from chainer_det.data.validation import image_checks
 from chainer_det.errors import UserError
@@ -71,6 +72,20 @@ def test_changes_are_noticed(kind):
     Path("data/images/b.png").write_bytes(b"broken")
     with pytest.raises(UserError, match=r"b\.png"):
         scan(kind)
+
+
+def test_fingerprints_are_remembered_until_an_image_changes(kind):
+    def prints():
+        dataset = VOC("data") if kind == "xml" else YOLO("data/data.yaml")
+        dataset.verify()
+        return dataset.fingerprints()
+
+    first = prints()
+    with mock.patch.object(annotated, "of_files", side_effect=AssertionError):
+        assert (prints() == first).all()
+    with Image.open("data/images/b.png") as image:
+        Image.new("RGB", image.size, "red").save("data/images/b.png")
+    assert (prints() == first).tolist() == [True, False]
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(kind, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from chainer_det.data import CSV, Shapes, fingerprints, likeness
+from chainer_det.data import CSV, Shapes, fingerprints, likeness, scan_cache
 from chainer_det.data.holdout import Holdout, Pool
 from chainer_det.data.seen import Role, SeenImages
 from chainer_det.data.separation import Guard, separate
@@ -164,7 +164,7 @@ def test_close_looks_are_found_among_many():
 
 
 def test_the_cache_follows_a_changed_file(monkeypatch):
-    monkeypatch.setattr(fingerprints, "SETTLING_SECONDS", -1)
+    monkeypatch.setattr(scan_cache, "SETTLING_SECONDS", -1)
     monkeypatch.setattr(fingerprints, "_WORTH_CACHING", -1)
     scene(0).save("a.bmp"), scene(1).save("b.bmp")
     first = fingerprints.of_files(["a.bmp", "b.bmp"])

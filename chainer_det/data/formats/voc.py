@@ -72,11 +72,10 @@ class VOC(AnnotatedImages):
         root, split_list = _root_and_list(root, split)
         if options.get("masks") is True:
             options["masks"] = child(root, VOC_FOLDER) or root / VOC_FOLDER
-        xml_folder = _find_xml_folder(root)
+        xml_folder, names = _find_xml_files(root)
         image_folder = ImageFolder(
             require_folder(images) if images else _find_image_folder(root, xml_folder)
         )
-        names = files_under(xml_folder, (".xml",))
         if not names:
             raise UserError(f"{xml_folder}: holds no XML file")
 
@@ -97,8 +96,7 @@ class VOC(AnnotatedImages):
 def xml_files(root: str, split: str | None, encoding: str | None) -> list[str]:
     """Returns the files that `VOC` reads with these arguments."""
     folder, split_list = _root_and_list(root, split)
-    folder = _find_xml_folder(folder)
-    names = files_under(folder, (".xml",))
+    folder, names = _find_xml_files(folder)
     return [
         f"{folder}/{n}" for n in (_listed(split_list, names, encoding) if split_list else names)
     ]
@@ -137,10 +135,12 @@ def _read_all(
     return annotations
 
 
-def _find_xml_folder(root: Path) -> Path:
-    """Returns the first usual folder with XML files. `labels` may hold another format's."""
-    named = filter(None, (child(root, name) for name in _XML_FOLDERS))
-    return next((folder for folder in named if files_under(folder, (".xml",))), root)
+def _find_xml_files(root: Path) -> tuple[Path, list[str]]:
+    """Returns the first usual folder with XML files, and those. `labels` may hold other files."""
+    for folder in filter(None, (child(root, name) for name in _XML_FOLDERS)):
+        if names := files_under(folder, (".xml",)):
+            return folder, names
+    return root, files_under(root, (".xml",))
 
 
 def _find_image_folder(root: Path, xml_folder: Path) -> Path:
