@@ -224,12 +224,16 @@ def _counters(args: argparse.Namespace) -> "list[TrackCounter]":
     return list(counters.values())
 
 
+def _counted(n: int, plural: str) -> str:
+    return f"{n} {plural.removesuffix('s') if n == 1 else plural}"
+
+
 def _describe(summary: dict[str, Any], args: argparse.Namespace, finds_objects: bool) -> str:
     files, is_tracked = summary["files"], "tracks" in summary
     found = summary["tracks" if is_tracked else "detections"]
-    searched = [f"{summary[kind]} {kind}" for kind in ("images", "frames") if summary[kind]]
+    searched = [_counted(summary[kind], kind) for kind in ("images", "frames") if summary[kind]]
     noun = "tracks" if is_tracked else "detections" if summary["frames"] else "objects"
-    text = f"Found {sum(found.values())} {noun} in"
+    text = f"Found {_counted(sum(found.values()), noun)} in"
     if not finds_objects:
         text = "Classified" if found or "masks" not in files else "Segmented"
     text += f" {' and '.join(searched)}"

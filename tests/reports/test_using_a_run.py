@@ -141,7 +141,7 @@ def test_a_video_gives_a_video_and_a_broken_one_loses_nothing(cli):
     write("in/broken.mp4", "no video")
     blank_image("in/still.png")
     printed = cli("predict", "run", "in", "--out", "out", "--threshold", 0.1)
-    assert "broken.mp4: not a video" in printed.err and "in 1 images and 10 frames" in printed.out
+    assert "broken.mp4: not a video" in printed.err and "in 1 image and 10 frames" in printed.out
     rows = json.loads(Path("out/detections.json").read_text())
     assert {row.get("frame") for row in rows} == {None, *range(10)}
     result = cv2.VideoCapture("out/clip.mp4")
