@@ -28,6 +28,8 @@ data:
        saturation_low: 0.7, saturation_high: 1.3, hue_delta: 3}
     - {type: ScaleJitter, min_scale: 0.67, max_scale: 1.5}
     - {type: RandomFlip}
+    # For task=rotated_boxes: few datasets show each class at every angle.
+    - {type: RandomRotate, max_degrees: 45, probability: 0.5, needs_corners: true}
 
 optimizer: {type: Muon, lr: 8e-4}
 parameters:

@@ -46,6 +46,7 @@ class RandomRotate(Augmentation):
     """Turns the image about its centre, by up to `max_degrees` either way.
 
     An outline or a rotated box gives its object a tight box again. Any other box grows.
+    With `needs_corners`, only images whose objects all have rotated boxes are turned.
     """
 
     def __init__(
@@ -53,10 +54,15 @@ class RandomRotate(Augmentation):
         max_degrees: Annotated[float, Range("between 0 and 180", 0, 180)] = 180,
         probability: Share = 1,
         fill: tuple[Level, Level, Level] = IMAGENET_MEAN,
+        needs_corners: bool = False,
     ) -> None:
         self.max_degrees, self.probability, self.fill = max_degrees, probability, fill
+        self.needs_corners = needs_corners
 
     def apply(self, scene: Scene, rng: np.random.Generator) -> None:
+        corners = scene.instances.fields.get("corners")
+        if self.needs_corners and (corners is None or not corners.is_known.all()):
+            return
         if rng.random() < self.probability:
             scene.rotate(np.radians(rng.uniform(-self.max_degrees, self.max_degrees)), self.fill)
 
